@@ -1,0 +1,41 @@
+"""The second stage. It arrives as text, makes the rest of the agent importable from memory, and becomes the link."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any
+
+
+class Bundle:
+    """An importer over {module name: source text or marshalled code}."""
+
+    def __init__(self, modules: dict[str, str | bytes], files: dict[str, str]) -> None:
+        self.modules = modules
+        self.files = files
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name not in self.modules:
+            return None
+        spec_type: Any = type(sys.__spec__)  # importlib.machinery.ModuleSpec, without the import
+        return spec_type(name, self, is_package="." not in name)
+
+    def create_module(self, spec: object) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        body = self.modules.pop(module.__name__)
+        code = marshal.loads(body) if isinstance(body, bytes) else compile(body, module.__name__, "exec")
+        exec(code, vars(module))
+
+
+def main(modules: dict[str, str | bytes], files: dict[str, str]) -> None:
+    sys.meta_path.insert(0, Bundle(modules, files))
+    from orch_agent import link
+
+    os._exit(link.main(files))

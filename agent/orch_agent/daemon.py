@@ -1,0 +1,203 @@
+"""The agent: one loop that starts a node's ranks, reports on them and ends them."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import socket
+import struct
+import time
+from contextlib import suppress
+
+from . import messages as m
+from . import ownership, procs, reaper, signalling
+from .children import Children
+from .launch import Launcher
+from .loop import Loop
+from .machine import Life
+from .monitor import Monitor
+from .ranks import Ranks
+from .uplink import Uplink
+
+_ABSENT = 3.0  # seconds of silence after which ranks no longer wait for the coordinator to take their output
+_GATHER = 0.004  # a pause after a small read, so that unbuffered ranks cost one frame per batch and not per line
+
+
+class Agent:
+    def __init__(
+        self, attach: m.Attach, listener: socket.socket, guardian: socket.socket, probe_files: dict[str, str]
+    ) -> None:
+        procs.become_supervisor(ownership.AGENT)
+        self._attach = attach
+        self._guardian = guardian
+        self._now = self._heard = time.monotonic()
+        self._next_beat = self._next_round = 0.0
+        self._pause = 0.002
+        self._reported_bytes = 0
+        self._facts: dict[tuple[type, int], m.Message] = {}
+        self._drained = False
+        stop_signal = signal.Signals["SIG" + attach.stop_signal]
+        self._graceful = signalling.GracefulStop(stop_signal)
+        self._life = Life(self._now, attach.lease, attach.grace)
+        self._loop = loop = Loop()
+        self._children = Children(loop)
+        self._uplink = Uplink(loop, listener, attach.attempt, self._obey, self._link_closed)
+        name = ownership.socket_name(attach.tag)[1:] + "-probe"
+        self._monitor = Monitor(loop, name, self._uplink.send, lambda: self._life.stopping)
+        self._ranks = Ranks(loop, self._life, self._monitor, stop_signal, self._state)
+        self._launcher = Launcher(
+            loop, self._children, self._ranks, self._monitor, attach.tag, probe_files, self._state
+        )
+        guardian.setblocking(False)
+        loop.watch(guardian.fileno(), self._guardian_died)
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # wakes the loop
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda got, _: self._stop(f"its agent got {signal.Signals(got).name}"))
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < 4096 <= hard:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (4096, hard))  # four descriptors a rank
+
+    def run(self) -> None:
+        try:
+            while not (self._empty and self._life.may_exit(self._now)):
+                self._turn()
+        except Exception as error:
+            self._uplink.send(m.Stopping(f"its agent failed with {error!r}"))
+        finally:
+            if not self._empty:
+                reaper.end_descendants()
+            ownership.remove_scratch(self._attach.tag)
+
+    @property
+    def _empty(self) -> bool:
+        return (m.Empty, 0) in self._facts
+
+    def _turn(self) -> None:
+        read_before = self._ranks.bytes_read
+        ready = self._loop.wait(self._next_deadline() - time.monotonic())
+        self._now = time.monotonic()
+        # Before reading, so that an agent that was frozen cannot act on orders from before its lease ended.
+        if self._life.expired(self._now):
+            self._stop(f"it did not hear from the coordinator for {self._attach.lease:g} s and stopped its ranks")
+        self._loop.dispatch(ready)
+        nothing_left = self._children.collect()
+        self._ranks.report_lingering(self._now)
+        self._monitor.answer_stacks(self._ranks.running, self._now)
+        if self._life.stopping and not self._empty:
+            self._escalate(nothing_left)
+        if self._now >= self._next_beat:
+            self._beat()
+        self._send_output()
+        if 0 < self._ranks.bytes_read - read_before < 32 << 10 and not self._life.stopping:
+            time.sleep(_GATHER)
+
+    def _next_deadline(self) -> float:
+        deadline = self._next_beat
+        if not self._life.expired(self._now):
+            deadline = min(deadline, self._life.lease_end)
+        if self._life.stopping and not self._empty:
+            deadline = min(deadline, self._next_round)
+        if self._monitor.busy or any(probe.error and probe.open for probe in self._monitor.probes.values()):
+            deadline = min(deadline, self._now + 0.1)
+        return deadline
+
+    def _obey(self, order: m.Message) -> None:
+        self._heard = self._now
+        if isinstance(order, m.Attach):
+            self._restate(order.received)
+        elif isinstance(order, m.Lease):
+            self._life.renew(order.echo, order.seconds, self._now)
+            with suppress(OSError):
+                self._guardian.send(struct.pack("d", self._life.lease_end))
+        elif isinstance(order, m.Credit):
+            self._ranks.backlog.credit(order.seq)
+        elif isinstance(order, (m.Stop, m.Kill, m.Release)):
+            self._stop("")
+            self._life.released |= isinstance(order, m.Release)
+            if isinstance(order, m.Kill):
+                self._life.kill(self._now)
+                self._next_round = 0
+        elif isinstance(order, m.Signal):
+            table = procs.table()
+            for rank, pid in self._ranks.running.items():
+                for process in signalling.principals(table, pid, self._monitor.pid(rank))[0]:
+                    procs.send(process.pid, signal.Signals["SIG" + order.name])
+        elif isinstance(order, m.AskStacks):
+            self._monitor.ask_stacks(order, self._now)
+        elif isinstance(order, m.AskArrivals):
+            self._monitor.ask("arrivals", order.window)
+        else:
+            self._launcher.obey(order)
+
+    def _state(self, fact: m.Message) -> None:
+        """Say something that every later link is told too."""
+        self._facts[type(fact), fact.rank if isinstance(fact, m.Outcome) else 0] = fact
+        self._uplink.send(fact)
+
+    def _restate(self, received: int) -> None:
+        snapshots = [probe.snapshot for probe in self._monitor.probes.values() if probe.snapshot]
+        self._beat()
+        for message in (*self._facts.values(), *snapshots, *self._ranks.backlog.after(received)):
+            self._uplink.send(message)
+        self._drained = False
+
+    def _link_closed(self) -> None:
+        self._heard = 0
+        if self._attach.attached:
+            self._stop("its connection closed")
+            self._life.released = True
+
+    def _guardian_died(self) -> None:
+        self._loop.forget(self._guardian.fileno())
+        self._stop("its guardian process was killed")
+
+    def _stop(self, reason: str) -> None:
+        """Also called from signal handlers, so it only sets the deadline and leaves the rest to the loop."""
+        if self._life.stopping:
+            return
+        if not reason:
+            # What had already happened was not our doing.
+            self._children.collect()
+            self._monitor.catch_up()
+        self._life.stop(time.monotonic())
+        self._launcher.abandon()
+        if reason:
+            self._loop.call(lambda: self._state(m.Stopping(reason)))
+
+    def _escalate(self, nothing_left: bool) -> None:
+        unkillable: list[int] = []
+        if not nothing_left:
+            if self._now < self._next_round:
+                return
+            if self._now < self._life.kill_at:
+                self._graceful.advance({pid: self._monitor.pid(rank) for rank, pid in self._ranks.started.items()})
+                self._pause = min(self._pause * 2, 0.1)
+                self._next_round = min(time.monotonic() + self._pause, self._life.kill_at)
+                return
+            unkillable = reaper.kill_descendants()
+            self._next_round = time.monotonic() + (0.001 if self._now - self._life.kill_at < 1 else 0.02)
+            if not self._life.gives_up(self._now):
+                return
+            unkillable = unkillable or ([] if self._children.collect() else [os.getpid()])  # or a stuck thread of ours
+        self._ranks.close_output()
+        self._state(m.Empty(sorted(unkillable)))
+
+    def _beat(self) -> None:
+        running = self._ranks.running
+        pulses = [self._monitor.pulse(rank, self._now) for rank in running]
+        self._next_beat = self._now + self._life.beat_interval(any(pulse[4] for pulse in pulses))
+        self._ranks.oom.evidence(self._now)
+        if self._uplink.connected:
+            usage = self._launcher.usage.sample({self._monitor.pid(r) or pid for r, pid in running.items()}, self._now)
+            wrote, self._reported_bytes = self._ranks.bytes_read > self._reported_bytes, self._ranks.bytes_read
+            self._uplink.send(m.Beat(self._now, time.time(), pulses, usage, wrote, self._life.lease_end - self._now))
+
+    def _send_output(self) -> None:
+        backlog = self._ranks.backlog
+        while self._uplink.ready and (chunk := backlog.take()):
+            self._uplink.send(chunk)
+        self._ranks.regulate(coordinator_listens=self._now - self._heard < _ABSENT)
+        if self._empty and backlog.all_sent and not self._drained:
+            self._drained = True
+            self._uplink.send(m.Drained())

@@ -1,0 +1,129 @@
+"""The only process that holds the ssh descriptors. It finds or starts the agent, then copies bytes."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import time
+from contextlib import suppress
+
+from . import ownership, procs, reaper, wire
+from .messages import AGENT_CLOSED, VERSION, Attach, Clean, Gone, Message, Refused
+
+_CHUNK = 256 << 10
+_LAST_WORDS = 2.0  # seconds for the agent's final bytes to leave through a connection that may be dead
+
+
+def main(probe_files: dict[str, str]) -> int:
+    prefix = _read_exactly(wire.PREFIX.size)
+    frame = prefix + _read_exactly(sum(wire.PREFIX.unpack(prefix)))
+    (first,) = wire.Decoder().feed(frame)
+    if isinstance(first, Clean):
+        return _answer(reaper.clean(first.dry_run, first.tags))
+    if not isinstance(first, Attach) or first.version != VERSION:
+        return _answer(Refused(f"the node speaks protocol {VERSION}"))
+    # Slurm signals every process of a step. The link has to carry the stop that follows.
+    for number in (signal.SIGUSR1, signal.SIGUSR2, *([signal.SIGTERM, signal.SIGINT] if first.stay else [])):
+        signal.signal(number, lambda *_: None)
+    guardian = _start_guardian(first, probe_files) if first.create else 0
+    agent = socket.socket(socket.AF_UNIX)
+    agent.settimeout(first.lease)
+    try:
+        agent.connect(ownership.socket_name(first.tag))
+    except ConnectionRefusedError:
+        return _answer(Gone(reaper.sweep({first.tag})))
+    if procs.own_peer(agent) is None:
+        return _answer(Refused("another user holds the agent's socket"))
+    # A link that was stopped wakes when the agent speaks or dies, so it can neither cut off nor outlast the job.
+    procs.signal_on_activity(agent.fileno(), os.getpid(), signal.SIGCONT)
+    agent_closed = _copy(agent, frame)
+    agent.close()
+    if guardian and first.stay:
+        os.waitpid(guardian, 0)  # bounded by the guardian's own deadline
+    elif guardian and agent_closed:
+        deadline = time.monotonic() + 0.5
+        while not reaper.reap() and time.monotonic() < deadline:
+            time.sleep(0.002)
+    return AGENT_CLOSED if agent_closed else 0
+
+
+def _read_exactly(size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        data += os.read(0, size - len(data)) or os._exit(1)
+    return data
+
+
+def _answer(message: Message) -> int:
+    with open(1, "wb", closefd=False) as out:
+        out.write(wire.encode(message))
+    return 0
+
+
+def _start_guardian(attach: Attach, probe_files: dict[str, str]) -> int:
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            listener.bind(ownership.socket_name(attach.tag))
+        except OSError:
+            return 0  # an earlier link started it
+        listener.listen(16)
+        from . import guardian  # here, so that a link which only re-attaches does not load the whole agent
+
+        pid = os.fork()
+        if pid == 0:
+            try:
+                guardian.main(attach, listener, probe_files)
+            finally:
+                os._exit(0)
+        return pid
+
+
+def _copy(agent: socket.socket, inbound: bytes) -> bool:
+    """Copy both ways until one side ends. True if it was the agent."""
+    node = agent.fileno()
+    for fd in (0, 1, node):
+        os.set_blocking(fd, False)
+    outbound = b""
+    deadline = None
+    while deadline is None or time.monotonic() < deadline:
+        poll = select.poll()
+        if deadline is None:
+            poll.register(0, 0 if inbound else select.POLLIN)
+        if deadline is None or not outbound:
+            poll.register(node, (0 if outbound else select.POLLIN) | (select.POLLOUT if inbound else 0))
+        poll.register(1, select.POLLOUT if outbound else 0)
+        for fd, events in poll.poll(None if deadline is None else 100):
+            closed = events & (select.POLLHUP | select.POLLERR)
+            with suppress(BlockingIOError):
+                if fd == node:
+                    if closed and deadline is None:
+                        deadline, inbound = time.monotonic() + _LAST_WORDS, b""
+                    try:
+                        if inbound and events & select.POLLOUT:
+                            inbound = inbound[os.write(node, inbound) :]
+                    except ConnectionError:
+                        inbound = b""
+                    if not outbound and events & ~select.POLLOUT and not (outbound := _read(node)):
+                        return True
+                elif fd == 0:
+                    data = _read(0)
+                    if not data:
+                        return False
+                    inbound += data
+                elif closed:
+                    return False
+                else:
+                    try:
+                        outbound = outbound[os.write(1, outbound) :]
+                    except ConnectionError:
+                        return False
+    return True
+
+
+def _read(fd: int) -> bytes:
+    try:
+        return os.read(fd, _CHUNK)
+    except ConnectionError:
+        return b""

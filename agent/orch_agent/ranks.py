@@ -1,0 +1,127 @@
+"""The running ranks of a node: their output, and how each one ended."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from .loop import Loop
+from .machine import Life
+from .messages import STDERR, STDOUT, Outcome
+from .monitor import Monitor
+from .output import PIECE, Backlog, Lines
+from .spawn import Spawned
+from .usage import OomWatch
+
+_LINGER = 2.0  # an interpreter that has torch loaded needs about a second to exit by itself
+
+
+class Ranks:
+    def __init__(
+        self, loop: Loop, life: Life, monitor: Monitor, stop_signal: int, report: Callable[[Outcome], None]
+    ) -> None:
+        self.started: dict[int, int] = {}  # pids by rank
+        self.running: dict[int, int] = {}
+        self.backlog = Backlog()
+        self.oom = OomWatch()
+        self.bytes_read = 0
+        self._loop = loop
+        self._life = life
+        self._monitor = monitor
+        self._stop_signal = stop_signal
+        self._report = report
+        self._pipes: dict[tuple[int, int], int] = {}
+        self._lines: dict[tuple[int, int], Lines] = {}
+        self._lingering: set[int] = set()
+        self._paused = False
+
+    def add(self, spawned: Spawned) -> None:
+        self.started[spawned.rank] = self.running[spawned.rank] = spawned.pid
+        for stream, fd in spawned.pipes.items():
+            key = spawned.rank, stream
+            self._pipes[key], self._lines[key] = fd, Lines()
+            self._loop.watch(fd, partial(self._read, key))
+
+    def regulate(self, coordinator_listens: bool) -> None:
+        """With a full buffer, ranks wait for a coordinator that is working it off, but never for an absent one."""
+        if not coordinator_listens:
+            self.backlog.shed()
+        if self._paused != self.backlog.full:
+            self._paused = self.backlog.full
+            for key, fd in self._pipes.items():
+                if self._paused:
+                    self._loop.forget(fd)
+                else:
+                    self._loop.watch(fd, partial(self._read, key))
+
+    def exited(self, rank: int, status: int) -> None:
+        del self.running[rank]
+        self._monitor.catch_up()
+        for stream in (STDOUT, STDERR):
+            self._drain((rank, stream))
+        self._report(self._outcome(rank, status))
+
+    def report_lingering(self, now: float) -> None:
+        for rank, probe in self._monitor.probes.items():
+            # Any other Python process may be a helper whose failure the rank's script expects.
+            vital = probe.joined or probe.pid == self.running.get(rank)
+            overdue = probe.error and probe.open and now - probe.crashed_at > _LINGER
+            if vital and overdue and rank in self.running and rank not in self._lingering:
+                self._lingering.add(rank)
+                self._report(self._outcome(rank, None))
+
+    def close_output(self) -> None:
+        for key in list(self._pipes):
+            self._drain(key)
+        for key in list(self._pipes):
+            self._close(key)
+
+    def _outcome(self, rank: int, status: int | None) -> Outcome:
+        now = time.monotonic()
+        # A signal that we did not send was not our doing, even if the rank was slow enough in dying to be told.
+        ours = (self._stop_signal, signal.SIGKILL if now >= self._life.kill_at else 0)
+        foreign = status in (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS) and -(status or 0) not in ours
+        told = self._life.stopping and not foreign
+        tails = [self._lines[rank, stream].tail for stream in (STDERR, STDOUT) if (rank, stream) in self._lines]
+        killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) and not told
+        outcome = Outcome(
+            rank,
+            exited=status is not None,
+            status=status or 0,
+            told=told,
+            tail=next(filter(None, tails), b"").decode(errors="replace"),
+            oom=self.oom.evidence(now) if killed else "",
+            seen=False,
+        )
+        probe = self._monitor.probes.get(rank)
+        if probe is None:
+            return outcome
+        vital = probe.joined or probe.pid == self.started[rank]
+        shown = probe.error.get("summary", "")[:60] in outcome.tail[-2000:]
+        error = probe.error if vital or shown else {}
+        return outcome._replace(
+            error=error, issued=probe.issued, collectives=probe.collectives, left=probe.left, seen=True
+        )
+
+    def _drain(self, key: tuple[int, int]) -> None:
+        with suppress(BlockingIOError):
+            for _ in range(9):  # more than a pipe holds, yet bounded if a descendant keeps writing
+                if key in self._pipes:
+                    self._read(key)
+
+    def _read(self, key: tuple[int, int]) -> None:
+        data = os.read(self._pipes[key], PIECE)
+        self.bytes_read += len(data)
+        if data:
+            self.backlog.add(*key, self._lines[key].feed(data))
+        else:
+            self._close(key)
+
+    def _close(self, key: tuple[int, int]) -> None:
+        self.backlog.add(*key, self._lines[key].finish())
+        self._loop.forget(self._pipes[key])
+        os.close(self._pipes.pop(key))
