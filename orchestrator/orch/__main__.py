@@ -1,0 +1,3 @@
+from orch.cli.main import main
+
+main()

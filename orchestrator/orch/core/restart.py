@@ -1,0 +1,83 @@
+"""Whether to try again, and on which hosts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from .cause import Cause
+from .hosts import Host
+from .spec import Restart
+
+_FINAL = ("cancelled", "launch", "timeout")
+_SAME_IN_A_ROW = 3
+_BLAMED_IN_A_ROW = 2
+# An attempt that got this far may have saved a checkpoint, so its failure is not proof of a dead end.
+_PROGRESS_COLLECTIVES, _PROGRESS_SECONDS = 1000, 300.0
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    hosts: list[str]
+    cause: Cause
+    collectives: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    hosts: tuple[Host, ...] = ()  # none: the job ends
+    spares: tuple[Host, ...] = ()
+    reason: str = ""
+    replaced: dict[str, str] = field(default_factory=dict)
+
+
+def repeat_offender(history: Sequence[Attempt]) -> str | None:
+    """The one host, of several, that the latest attempts were all blamed on."""
+    recent = history[-_BLAMED_IN_A_ROW:]
+    blamed = {tuple(attempt.cause.hosts) if attempt.cause.kind not in _FINAL else () for attempt in recent}
+    if len(recent) < _BLAMED_IN_A_ROW or len(blamed) > 1 or len(hosts := blamed.pop()) != 1:
+        return None
+    return hosts[0]
+
+
+def decide(
+    policy: Restart,
+    history: Sequence[Attempt],
+    hosts: Sequence[Host],
+    spares: Sequence[Host],
+    lost: set[str],
+    unkillable: set[str],
+) -> Decision:
+    if not policy.max or history[-1].cause.kind in _FINAL:
+        return Decision()
+    if len(history) > policy.max:
+        return Decision(reason=f"Not restarting: all {policy.max} restarts are used up.")
+    if _is_dead_end(history):
+        return Decision(reason=f"Not restarting: the same exception ended {_SAME_IN_A_ROW} attempts with no progress.")
+    chosen, left, replaced = list(hosts), list(spares), {}
+    for suspects in (unkillable, lost, {repeat_offender(history)}):
+        for index, host in enumerate(chosen):
+            fits = (spare for spare in left if len(spare.slots) >= len(host.slots))
+            if host.name in suspects and (spare := next(fits, None)):
+                left.remove(spare)
+                chosen[index], replaced[host.name] = replace(spare, slots=spare.slots[: len(host.slots)]), spare.name
+    if stuck := unkillable - replaced.keys():
+        return Decision(reason=f"Not restarting: {', '.join(sorted(stuck))} could not be cleaned, and no spare fits.")
+    return Decision(tuple(chosen), tuple(left), "", replaced)
+
+
+def _is_dead_end(history: Sequence[Attempt]) -> bool:
+    recent = history[-_SAME_IN_A_ROW:]
+    first = recent[0]
+    return len(recent) == _SAME_IN_A_ROW and all(
+        attempt.cause.kind in ("exception", "oom")
+        and attempt.cause.detail.startswith("Traceback")
+        and _own_traceback(attempt) == _own_traceback(first)
+        and attempt.collectives <= min(first.collectives, _PROGRESS_COLLECTIVES)
+        and attempt.seconds < _PROGRESS_SECONDS
+        for attempt in recent
+    )
+
+
+def _own_traceback(attempt: Attempt) -> str:
+    return attempt.cause.detail.partition("\n\nAlso, ")[0]
