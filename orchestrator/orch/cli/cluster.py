@@ -1,0 +1,137 @@
+"""The commands about hosts: check, clean, drill and nodes."""
+
+import asyncio
+import json
+import os
+import sys
+from dataclasses import asdict
+from typing import Any
+from urllib.parse import quote
+
+from orch.core import hosts, jobfile, preflight
+from orch.core.hosts import Host
+from orch.core.plan import Launch
+from orch.core.text import InputError, count, fold_hosts
+from orch.runtime import errands, submission, trials
+from orch.runtime.client import LocalClient, connect
+from orch.runtime.service import Service
+from orch.runtime.store import Home
+from orch.transport.channel import DialError
+from orch.transport.dialer import Dialer
+from orch_agent.messages import Clean
+
+from .foreground import raise_file_limit
+from .main import NO_COORDINATOR
+from .tables import print_table
+from .verdict import GREEN, PLAIN, RED, YELLOW, Line
+
+_LEVELS: dict[str, Line] = {"ok": ("ok", GREEN), "warn": ("warn", YELLOW), "fail": ("FAIL", RED)}
+
+
+def load(hostfile: str, job: str | None, overrides: list[str] | None, include: str = "", exclude: str = "") -> Launch:
+    """Without a job file, a stand-in that needs only the home folder and the interpreter."""
+    listed = submission.read_hostfile(hostfile).hosts
+    if job:
+        spec = submission.read_job(job, overrides or [], listed)
+    else:
+        spec = submission.anchor(
+            jobfile.build({"module": "site", "workdir": "~"}, overrides or [], {(): "--set"}), os.getcwd()
+        )
+    raise_file_limit()
+    return submission.resolve(spec, hosts.select(listed, include, exclude), os.environ)
+
+
+def check(launch: Launch, all_reduce: bool, as_json: bool) -> int:
+    table = preflight.judge(asyncio.run(errands.survey(launch, Dialer(launch))))
+    bad = Home().hosts("bad-nodes")
+    for host in launch.hosts:
+        if host.name in bad:
+            text = f"remembered as bad: {bad[host.name].get('reason')}; once it is mended, run `orch nodes --clear`"
+            table.setdefault(preflight.Result("history", "warn", text), []).append(host.name)
+    if all_reduce and not any(result.level == "fail" for result in table):
+        table[asyncio.run(trials.all_reduce(launch))] = [host.name for host in launch.active]
+    if as_json:
+        print(json.dumps([asdict(result) | {"hosts": names} for result, names in table.items()], indent=2))
+    else:
+        rows = (
+            [result.check, _LEVELS[result.level], fold_hosts(names), result.text] for result, names in table.items()
+        )
+        print_table(["CHECK", "RESULT", "HOSTS", "DETAIL"], rows)  # type: ignore[arg-type]
+    return int(any(result.level == "fail" for result in table))
+
+
+def clean(launch: Launch, dry_run: bool) -> int:
+    dial = Dialer(launch)
+
+    async def visit(host: Host) -> tuple[int, Line]:
+        try:
+            found = await errands.clean(dial, host, launch.python, Clean(dry_run))
+        except DialError as error:
+            return NO_COORDINATOR, (str(error), RED)
+        ended = f"{'would end' if dry_run else 'ended'} pids {', '.join(map(str, found.ended))}"
+        text = ended if found.ended else "nothing was left behind"
+        text += f"; left {count(found.live_jobs, 'running job')} alone" if found.live_jobs else ""
+        if found.unkillable:
+            return 1, (f"KILL could not end pids {', '.join(map(str, found.unkillable))}; it may need a reboot", RED)
+        return 0, (text, YELLOW if found.ended else PLAIN)
+
+    async def visit_all() -> list[tuple[int, Line]]:
+        return await asyncio.gather(*map(visit, launch.hosts))
+
+    results = asyncio.run(visit_all())
+    alike: dict[Line, list[str]] = {}
+    for host, (_, line) in zip(launch.hosts, results, strict=True):
+        alike.setdefault(line, []).append(host.name)
+    print_table(["HOSTS", "FOUND"], ([fold_hosts(names), line] for line, names in alike.items()))
+    return max(status for status, _ in results)
+
+
+def drill(launch: Launch) -> int:
+    rows: list[list[str | Line]] = []
+    status = 0
+    for fault in trials.FAULTS:
+        print(f"orch: staging {fault.name}", file=sys.stderr)
+        result = asyncio.run(trials.drill(launch, fault))
+        level = _LEVELS["fail" if result.problem else "ok"]
+        rows.append(
+            [fault.name, level, f"{result.seconds:.2f} s", str(result.survivors), result.problem or result.verdict]
+        )
+        status = max(status, int(bool(result.problem)))
+        if not result.started:
+            status = NO_COORDINATOR
+            break
+    print_table(["FAULT", "RESULT", "TIME", "SURVIVORS", "VERDICT"], rows)
+    return status
+
+
+def nodes(clear: list[str], clear_all: bool, as_json: bool) -> None:
+    client = connect()
+    offline = client.home if isinstance(client, LocalClient) and not client.server_runs else None
+
+    def listing() -> list[dict[str, Any]]:
+        return Service(offline, (), print).nodes() if offline else list(client.server("GET", "/nodes")["nodes"])
+
+    bad = [row["host"] for row in listing() if row["health"] == "bad"]
+    if unknown := [name for name in clear if name not in bad]:
+        raise InputError(f"{unknown[0]} is not remembered as bad; `orch nodes` lists those that are")
+    for name in bad if clear_all else clear:
+        if offline:
+            offline.forget("bad-nodes", name)
+        else:
+            client.server("DELETE", f"/nodes/{quote(name, safe='')}/bad")
+    if as_json:
+        print(json.dumps(listing(), indent=2))
+        return
+    print_table(
+        ["HOST", "HEALTH", "USED", "SLOTS", "REASON"],
+        (
+            [
+                row["host"],
+                (row["health"], GREEN if row["health"] == "ok" else RED),
+                str(row["used"]),
+                str(row["slots"] or ""),
+                row["reason"] or "",
+            ]
+            for row in listing()
+        ),
+    )

@@ -1,0 +1,279 @@
+"""Every command's grammar. The work is in the modules beside this one."""
+
+import json
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Launch multi-node training that ends cleanly whatever fails.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _complete_job(incomplete: str) -> list[str]:
+    from orch.runtime.client import LocalClient
+    from orch.runtime.store import Home
+
+    words = (job[key] for job in LocalClient(Home()).summaries(200) for key in ("id", "name"))
+    return [word for word in dict.fromkeys(words) if word.startswith(incomplete)]
+
+
+Job = Annotated[
+    str | None,
+    Argument(help="An id, a unique prefix or a name. Default: the latest job.", autocompletion=_complete_job),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Hostfile = Annotated[str, Argument(help="Lines of `host slots=N`.")]
+Include = Annotated[str, Option("--include", "-i", help="Hosts and slots to use, as in n1@n2:0,2.")]
+Exclude = Annotated[str, Option("--exclude", "-e", help="Hosts and slots to leave out.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a job key, as in restart.max=3.")]
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from orch import __version__
+
+        print(f"orch {__version__}")
+        raise SystemExit(0)
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def submit(
+    files: Annotated[list[str], Argument(metavar="HOSTFILE JOB.yaml", help="With --slurm or --nodes, only JOB.yaml.")],
+    report: Annotated[str | None, Option(metavar="FILE", help="Write the report there when the job ends.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and connect to nothing.")] = False,
+    as_json: Annotated[bool, Option("--json", help="With --dry-run: print it as a report.")] = False,
+    include: Include = "",
+    exclude: Exclude = "",
+    overrides: Set = None,
+    detach: Annotated[bool, Option("--detach", "-d", help="Hand the job to the server, and print its id.")] = False,
+    nodes: Annotated[int | None, Option(min=1, help="With --detach: take this many nodes from the pool.")] = None,
+    slurm: Annotated[bool, Option("--slurm", help="Take the hosts from the Slurm allocation.")] = False,
+    listen: Annotated[str, Option(metavar="HOST:PORT", help="Where to serve the dashboard.")] = "127.0.0.1:0",
+    quiet: Annotated[
+        bool, Option("--quiet", "-q", help="Of orch's own words, show only warnings and failures.")
+    ] = False,
+) -> None:
+    """Run a job, stream its output and exit with its status."""
+    from . import submit as work
+
+    order = work.Order(files, include, exclude, overrides or [], slurm, nodes)
+    work.check_flags(order, detach, dry_run, as_json, report)
+    if dry_run:
+        work.dry_run(order, as_json, report)
+    elif detach:
+        work.detach(order)
+    else:
+        raise SystemExit(work.attach(order, report, listen, quiet))
+
+
+@app.command()
+def deepspeed() -> None:
+    """The deepspeed command's flags and behaviour; see `orch deepspeed --help`."""
+
+
+@app.command()
+def ls(
+    as_json: Json = False,
+    limit: Annotated[int | None, Option("--limit", "-n", min=1, help="Default: 30, or all with --json.")] = None,
+) -> None:
+    """List jobs, newest first."""
+    from . import jobs
+
+    jobs.ls(as_json, limit)
+
+
+@app.command()
+def status(job: Job = None, as_json: Json = False) -> None:
+    """Show a job's state, verdict and nodes."""
+    from . import jobs
+
+    jobs.status(job, as_json)
+
+
+@app.command()
+def logs(
+    job: Job = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
+    rank: Annotated[int | None, Option(help="Only this rank, without prefixes.")] = None,
+    attempt: Annotated[int | None, Option(help="Default: the latest.")] = None,
+) -> None:
+    """Print stored and live output."""
+    from . import jobs
+
+    jobs.logs(job, follow, rank, attempt)
+
+
+@app.command()
+def stacks(job: Job = None, as_json: Json = False) -> None:
+    """Show where every rank is now, equal stacks grouped."""
+    from . import jobs
+
+    jobs.stacks(job, as_json)
+
+
+@app.command()
+def cancel(
+    job: Job = None, force: Annotated[bool, Option("--force", help="KILL at once.")] = False, as_json: Json = False
+) -> None:
+    """Stop a job, and return once it has ended."""
+    from . import jobs
+
+    jobs.cancel(job, force, as_json)
+
+
+@app.command()
+def signal(words: Annotated[list[str], Argument(metavar="[JOB] SIGNAL")], as_json: Json = False) -> None:
+    """Send a signal, such as USR1, to every rank."""
+    from . import jobs
+
+    jobs.signal(words, as_json)
+
+
+@app.command()
+def wait(job: Job = None, as_json: Json = False) -> None:
+    """Wait for a job, and exit with its status."""
+    from . import jobs
+
+    raise SystemExit(jobs.wait(job, as_json))
+
+
+@app.command()
+def prune(
+    older_than: Annotated[str, Option(metavar="DURATION", help="Only jobs that ended this long ago.")] = "30d",
+    keep: Annotated[int, Option(min=0, help="Keep this many of the newest in any case.")] = 0,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Delete old jobs and their logs from this machine's store."""
+    from . import jobs
+
+    jobs.prune(older_than, keep, dry_run)
+
+
+@app.command()
+def check(
+    hostfile: Hostfile,
+    job: Annotated[str | None, Argument(metavar="[JOB.yaml]")] = None,
+    all_reduce: Annotated[bool, Option("--all-reduce", help="Also run a real all-reduce across all ranks.")] = False,
+    include: Include = "",
+    exclude: Exclude = "",
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Check every host. Exits 0 only if the job could start."""
+    from . import cluster
+
+    raise SystemExit(cluster.check(cluster.load(hostfile, job, overrides, include, exclude), all_reduce, as_json))
+
+
+@app.command()
+def clean(
+    hostfile: Hostfile,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be ended.")] = False,
+    overrides: Set = None,
+) -> None:
+    """End what your dead jobs left behind, and nothing else."""
+    from . import cluster
+
+    raise SystemExit(cluster.clean(cluster.load(hostfile, None, overrides), dry_run))
+
+
+@app.command()
+def drill(hostfile: Hostfile, include: Include = "", exclude: Exclude = "", overrides: Set = None) -> None:
+    """Stage faults with a dummy job on your hosts, and report times and survivors."""
+    from . import cluster
+
+    raise SystemExit(
+        cluster.drill(cluster.load(hostfile, None, ["python=python3", *(overrides or [])], include, exclude))
+    )
+
+
+@app.command()
+def nodes(
+    clear: Annotated[list[str] | None, Option(metavar="HOST", help="Forget that this host was bad.")] = None,
+    clear_all: Annotated[bool, Option("--clear-all", help="Forget all bad hosts.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the pool and the hosts that are remembered as bad."""
+    from . import cluster
+
+    cluster.nodes(clear or [], clear_all, as_json)
+
+
+@app.command()
+def server(
+    listen: Annotated[
+        str, Option(metavar="HOST:PORT", help="Or `auto` for any free port if 8470 is taken.")
+    ] = "127.0.0.1:8470",
+    pool: Annotated[str | None, Option(metavar="HOSTFILE", help="Queue jobs for these hosts.")] = None,
+    tls_cert: Annotated[str | None, Option(metavar="FILE")] = None,
+    tls_key: Annotated[str | None, Option(metavar="FILE")] = None,
+    insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
+    allow_host: Annotated[list[str] | None, Option(metavar="NAME", help="Another name that clients use.")] = None,
+    stop: Annotated[bool, Option("--stop", help="Stop the running server. Jobs last until their lease ends.")] = False,
+) -> None:
+    """Run the standing coordinator in the foreground."""
+    from . import daemons
+
+    if stop:
+        daemons.stop_server()
+    else:
+        daemons.server(listen, pool, (tls_cert, tls_key), insecure, allow_host or [])
+
+
+@app.command()
+def agent(
+    server: Annotated[str, Option(metavar="URL", envvar="ORCH_SERVER", help="The token is read from $ORCH_TOKEN.")],
+    name: Annotated[str | None, Option(help="This node's name in hostfiles. Default: its hostname.")] = None,
+) -> None:
+    """Run the standing node daemon, for hosts without sshd."""
+    from . import daemons
+
+    daemons.agent(server, name)
+
+
+@app.command()
+def token(
+    read: Annotated[bool, Option("--read", help="The token that can only look.")] = False,
+    for_agent: Annotated[bool, Option("--agent", help="The token for `orch agent`.")] = False,
+) -> None:
+    """Print the control token."""
+    from orch.runtime.store import Home
+
+    print(Home().token("read" if read else "agent" if for_agent else "control"))
+
+
+@app.command()
+def dashboard() -> None:
+    """Print a read-only link to the server's dashboard, starting the server if none runs."""
+    from . import daemons
+
+    daemons.dashboard()
+
+
+@app.command()
+def shim() -> None:
+    """Print a folder whose `deepspeed` runs orch. Put it first on PATH, as for accelerate."""
+    from .deepspeed import install_shim
+
+    print(install_shim())
+
+
+@app.command()
+def schema() -> None:
+    """Print the job file's JSON Schema."""
+    from orch.core.spec import JobSpec
+
+    print(json.dumps(JobSpec.model_json_schema(), indent=2))

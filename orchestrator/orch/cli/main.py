@@ -1,0 +1,67 @@
+"""The entry point. Commands import what they need as they run, since every import delays a launch."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+
+USAGE, NO_COORDINATOR, BROKEN_PIPE = 2, 255, 141
+
+
+def _leave(number: int, frame: FrameType | None) -> None:
+    raise SystemExit(128 + number)
+
+
+def run_guarded(command: Callable[[], object]) -> int:
+    """The command's exit status, with expected errors as messages."""
+    from orch.core.text import InputError, printable
+
+    try:
+        result = command()
+        return result if isinstance(result, int) else 0
+    except SystemExit as leaving:
+        return leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except BrokenPipeError:
+        return BROKEN_PIPE
+    except Exception as error:
+        from orch.runtime.catalog import NoSuchJob
+        from orch.runtime.client import Unreachable
+        from orch.runtime.store import DamagedJob
+
+        if not isinstance(error, InputError | NoSuchJob | DamagedJob | Unreachable):
+            raise
+        for line in str(error).splitlines():
+            print(f"orch: {printable(line)}", file=sys.stderr)
+        return NO_COORDINATOR if isinstance(error, Unreachable) else USAGE
+
+
+def _dispatch() -> object:
+    if sys.argv[1:2] == ["deepspeed"]:  # it has DeepSpeed's grammar, not Typer's
+        from .deepspeed import run
+
+        return run(sys.argv[2:])
+    from .commands import app
+
+    return app(prog_name="orch")
+
+
+def main() -> None:
+    for fd in (0, 1, 2):  # or a socket could take the place of a closed stdout
+        try:
+            os.fstat(fd)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _leave)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
+    status = run_guarded(_dispatch)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    os._exit(status)  # tearing the interpreter down would take longer than stopping the job did

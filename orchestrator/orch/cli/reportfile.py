@@ -1,0 +1,27 @@
+"""--report FILE. It is checked before the job starts, so that a bad path cannot lose the result."""
+
+import json
+import os
+from pathlib import Path
+
+from orch.core.report import Report
+from orch.core.text import InputError
+from orch.runtime.store import write_private
+
+
+class ReportFile:
+    def __init__(self, path: str | None) -> None:
+        self._path = Path(path).absolute() if path else None
+        if self._path and (
+            self._path.is_dir() or not os.access(self._path if self._path.exists() else self._path.parent, os.W_OK)
+        ):
+            raise InputError(f"--report {path}: that file cannot be written; create its folder or choose another")
+
+    def write(self, report: Report) -> None:
+        if self._path is None:
+            return
+        data = (json.dumps(report, indent=2) + "\n").encode()
+        if self._path.is_symlink() or (self._path.exists() and not self._path.is_file()):
+            self._path.write_bytes(data)  # such as /dev/stdout or a pipe
+        else:
+            write_private(self._path, data)

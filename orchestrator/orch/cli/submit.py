@@ -1,0 +1,117 @@
+"""`orch submit`: reading its files, and its three ways to go on."""
+
+import json
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+
+from orch.core import hosts, report
+from orch.core.hosts import Hostfile
+from orch.core.job import Job
+from orch.core.plan import Launch
+from orch.core.spec import JobSpec
+from orch.core.text import UNDECODED, InputError, count, fold_hosts, fold_numbers, name_ranks, printable
+from orch.runtime import submission
+
+
+@dataclass(frozen=True)
+class Order:
+    files: list[str]
+    include: str
+    exclude: str
+    overrides: list[str]
+    slurm: bool
+    nodes: int | None
+
+
+def check_flags(order: Order, detach: bool, dry_run: bool, as_json: bool, report_path: str | None) -> None:
+    if len(order.files) != (1 if order.slurm or order.nodes else 2):
+        raise InputError(
+            "give a hostfile and a job file, as in `orch submit hostfile job.yaml`; --slurm takes only the job"
+        )
+    if detach and order.slurm:
+        raise InputError(
+            "--detach cannot be combined with --slurm, whose allocation ends with this command; use sbatch"
+        )
+    if detach and report_path:
+        raise InputError("--detach returns before there is a report; get it with `orch wait --json`")
+    if order.nodes and (not detach or dry_run):
+        raise InputError("--nodes draws on a server's pool, so it needs --detach and cannot have --dry-run")
+    if as_json and not dry_run:
+        raise InputError("--json goes with --dry-run; for the report of a run, use --report FILE")
+
+
+def _resolve(order: Order, attached: bool = True) -> tuple[Launch, list[str]]:
+    if order.slurm:
+        from orch.compat import slurm
+
+        listed = Hostfile(slurm.allocation(os.environ))
+    else:
+        listed = submission.read_hostfile(order.files[0])
+    spec = submission.read_job(order.files[-1], order.overrides, () if order.slurm else listed.hosts)
+    chosen = hosts.select(listed.hosts, order.include, order.exclude)
+    return submission.resolve(spec, chosen, os.environ, slurm=order.slurm, attached=attached), list(listed.notes)
+
+
+def attach(order: Order, report_path: str | None, listen: str, quiet: bool) -> int:
+    from .foreground import run
+
+    return run(*_resolve(order), report_path, listen, quiet)
+
+
+def detach(order: Order) -> None:
+    from orch.runtime import client
+
+    body: dict[str, object] = {"include": order.include, "exclude": order.exclude}
+    spec: JobSpec
+    if order.nodes:
+        spec, body["nodes"] = submission.read_job(order.files[0], order.overrides), order.nodes
+    else:
+        launch, notes = _resolve(order, attached=False)
+        _tell(notes)
+        spec, body["hostfile"] = launch.spec, submission.read_text(order.files[0], "hostfile", hosts.MAX_BYTES)
+        body["hostfile"] = str(body["hostfile"]).replace("\udca0", " ").encode(errors="replace").decode()
+    body["job"] = spec.model_dump(exclude_unset=True)
+    # JSON cannot carry a variable that is not UTF-8.
+    body["environ"] = {name: value for name, value in os.environ.items() if not UNDECODED.search(name + value)}
+    print(client.connect().server("POST", "/jobs", body)["id"])
+
+
+def dry_run(order: Order, as_json: bool, report_path: str | None) -> None:
+    show_plan(*_resolve(order), as_json, report_path)
+
+
+def show_plan(launch: Launch, notes: list[str], as_json: bool, report_path: str | None) -> None:
+    from orch.runtime.store import Home
+
+    from .reportfile import ReportFile
+
+    destination = ReportFile(report_path)
+    launch, held = submission.avoid_bad_nodes(launch, Home().hosts("bad-nodes"))
+    _tell(notes + held)
+    plan = report.planned(Job(launch))
+    destination.write(plan)
+    if as_json:
+        print(json.dumps(plan, indent=2))
+        return
+    lines = [f"{plan['name']}: {count(plan['world_size'], 'rank')} on {count(len(plan['nodes']), 'host')}"]
+    lines += [
+        f"  {node['host']}: {name_ranks(node['ranks'])}, slots {fold_numbers(node['slots'])}" for node in plan["nodes"]
+    ]
+    lines += [f"  spares: {fold_hosts(plan['spares'])}"] if plan["spares"] else []
+    alike: dict[str, list[str]] = {}
+    for node in plan["nodes"]:
+        by_source: dict[str, list[str]] = {}
+        for name, source in node["env"].items():
+            by_source.setdefault(source, []).append(name)
+        block = [f"  folder  {node['workdir']}", f"  argv    {shlex.join(node['argv'])}"]
+        block += [f"  from {source}: {' '.join(names)}" for source, names in by_source.items()]
+        alike.setdefault("\n".join(block), []).append(node["host"])
+    lines += [f"on {fold_hosts(names)}:\n{block}" for block, names in alike.items()]
+    print(printable("\n".join(lines)))
+
+
+def _tell(notes: list[str]) -> None:
+    for note in notes:
+        print(f"orch: {printable(note)}", file=sys.stderr)

@@ -1,0 +1,57 @@
+"""A report in words, as it ends `orch submit` and as `orch status` shows it."""
+
+import time
+
+from orch.core.report import Report
+from orch.core.text import count, duration, fold_hosts
+
+RED, GREEN, YELLOW, DIM, PLAIN = 31, 32, 33, 2, 0
+COLOURS = {"succeeded": GREEN, "failed": RED, "cancelled": YELLOW, "unknown": YELLOW, "stopping": YELLOW}
+
+Line = tuple[str, int]
+
+
+def elapsed(report: Report) -> str:
+    if not report.get("started") or report["state"] == "unknown":
+        return ""
+    return duration(max((report.get("ended") or time.time()) - report["started"], 0))
+
+
+def lines(report: Report) -> list[Line]:
+    state, cause = report["state"], report["cause"]
+    title = f"{report['name']} ({report['id']}) {state if report['exit_code'] is not None else f'is {state}'}"
+    if took := elapsed(report):
+        title += f" after {took}"
+    if report["attempts"] > 1:
+        title += f", on attempt {report['attempts']}"
+    if report["exit_code"]:
+        title += f", status {report['exit_code']}"
+    found = [(title, COLOURS.get(state, PLAIN))]
+    if state == "unknown":
+        fate = (
+            "start `orch server` to adopt it, or its nodes stop it" if report.get("detached") else "its nodes stop it"
+        )
+        found.append((f"  its coordinator died, so {fate}; `orch clean` makes sure", PLAIN))
+    found += [
+        (f"  attempt {past['attempt']}: {past['cause']['message']}", DIM) for past in report.get("history", [])[-5:]
+    ]
+    if cause:
+        found.append((f"  cause: {cause['message']}", COLOURS.get(state, PLAIN)))
+        found += [(f"    {line}".rstrip(), PLAIN) for line in cause["detail"].splitlines()]
+        found += [(f"  next: {cause['next_step']}", PLAIN)] if cause["next_step"] else []
+    return found + _cleanup(report)
+
+
+def _cleanup(report: Report) -> list[Line]:
+    def hosts(cleanup: str) -> str:
+        return fold_hosts(node["host"] for node in report["nodes"] if node["cleanup"] == cleanup)
+
+    found = [(f"  clean-up confirmed on {hosts('confirmed')}", DIM)] if hosts("confirmed") else []
+    if hosts("unreachable"):
+        fate = "ranks there stop by themselves when their lease ends" if report.get("master") else "no rank ran there"
+        found.append((f"  clean-up not confirmed on {hosts('unreachable')} (unreachable): {fate}", YELLOW))
+    for node in report["nodes"]:
+        if node["cleanup"] == "unkillable":
+            pids = f"{count(len(node['pids']), 'unkillable pid')} ({', '.join(map(str, node['pids'][:20]))})"
+            found.append((f"  clean-up failed on {node['host']}: {pids}; it may need a reboot", RED))
+    return found

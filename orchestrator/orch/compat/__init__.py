@@ -1,0 +1,1 @@
+"""Foreign input, turned into an ordinary job."""

@@ -1,0 +1,197 @@
+"""Reaching jobs from another process: through the store and unix sockets, or through $ORCH_SERVER."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from orch.core.report import Report
+from orch.core.text import InputError
+
+from . import catalog
+from .reading import LogText
+from .sockets import short_path
+from .store import JOB_ID, Home, is_locked
+
+_START_LIMIT = 60.0
+
+
+class Unreachable(Exception):
+    """The coordinator did not answer."""
+
+
+def _request(target: Path | str, token: str, method: str, route: str, body: Any = None, **query: Any) -> Any:
+    import httpx
+
+    try:
+        with ExitStack() as stack:
+            unix = stack.enter_context(short_path(target)) if isinstance(target, Path) else None
+            # No proxy: env files and shells often name one that cannot reach the cluster's own hosts.
+            client = stack.enter_context(httpx.Client(transport=httpx.HTTPTransport(uds=unix, verify=_trust(target))))
+            response = client.request(
+                method,
+                f"{'http://localhost' if unix else target}/api/v1{route}",
+                params={name: value for name, value in query.items() if value is not None},
+                content=None if body is None else json.dumps(body),
+                headers={"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})},
+                timeout=300 if route == "/jobs" else 20,  # a submit may have a snapshot to take
+            )
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
+        raise Unreachable(f"no answer from the coordinator at {target} ({str(error) or 'timed out'})") from None
+    if response.status_code in (401, 403):
+        raise InputError(f"{target} refused the token; set ORCH_TOKEN to the server's `orch token`")
+    if not response.is_success:
+        try:
+            raise InputError(str(response.json()["detail"]))
+        except (ValueError, KeyError, TypeError):
+            raise Unreachable(f"{target} answered with status {response.status_code}; is it an orch server?") from None
+    return response
+
+
+def _trust(target: Path | str) -> Any:
+    if not str(target).startswith("https:"):
+        return False  # there is no TLS to verify, and loading the certificates is slow
+    import ssl
+
+    return ssl.create_default_context()
+
+
+class Client(ABC):
+    problems: list[str]
+
+    @abstractmethod
+    def summaries(self, limit: int | None) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def report(self, job: str) -> Report: ...
+
+    @abstractmethod
+    def logs(self, report: Report, attempt: int | None, rank: int | None) -> Iterator[bytes | None]:
+        """Endless: None whenever it has caught up."""
+
+    @abstractmethod
+    def ask(self, job: str, method: str, action: str, body: Any = None) -> Any:
+        """A call that needs the job's coordinator."""
+
+    @abstractmethod
+    def server(self, method: str, route: str, body: Any = None) -> Any: ...
+
+    def find(self, wanted: str | None) -> str:
+        return catalog.find(wanted, [(job["id"], job["name"]) for job in self.summaries(None if wanted else 1)])
+
+
+class LocalClient(Client):
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.problems = []
+
+    def summaries(self, limit: int | None) -> list[dict[str, Any]]:
+        found = catalog.Catalog(self.home)
+        found.refresh()
+        self.problems = list(found.damaged.values())
+        return [json.loads(entry.json) for entry in found.page(0, limit)[0]]
+
+    def find(self, wanted: str | None) -> str:
+        if wanted and JOB_ID.fullmatch(wanted) and self.home.job(wanted).path.is_dir():
+            return wanted
+        return super().find(wanted)
+
+    def report(self, job: str) -> Report:
+        return self.home.job(job).report()
+
+    def logs(self, report: Report, attempt: int | None, rank: int | None) -> Iterator[bytes | None]:
+        text = LogText(self.home.job(report["id"]), report, attempt, rank)
+        while True:
+            yield text.read()
+
+    def ask(self, job: str, method: str, action: str, body: Any = None) -> Any:
+        report = self.report(job)
+        if report.get("detached"):
+            return self.server(method, f"/jobs/{job}/{action}", body)
+        try:
+            return _request(self.home.job(job).path / "control.sock", "", method, f"/jobs/{job}/{action}", body).json()
+        except Unreachable as error:
+            raise Unreachable(f"{error}; it runs on {report.get('coordinator')}, and may be suspended") from None
+
+    @property
+    def server_runs(self) -> bool:
+        return is_locked(self.home.path / "server.lock")
+
+    def server(self, method: str, route: str, body: Any = None) -> Any:
+        self.start_server()
+        response = _request(self.home.path / "server.sock", "", method, route, body)
+        return response.content and response.json()
+
+    def start_server(self) -> None:
+        """Unless one runs. Of two that start at once, the second finds the lock taken and leaves."""
+        log, child = self.home.path / "server.log", None
+        deadline = time.monotonic() + _START_LIMIT
+        while not (self.server_runs and self._listening()):
+            if child is None and not self.server_runs:
+                self.home.token("control")  # fails clearly if the home cannot be written
+                with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as output:
+                    child = subprocess.Popen(
+                        [sys.executable, "-P", "-m", "orch", "server", "--listen", "auto"],
+                        env=os.environ | {"ORCH_HOME": str(self.home.path)},
+                        cwd=self.home.path,
+                        stdin=subprocess.DEVNULL,
+                        stdout=output,
+                        stderr=output,
+                        start_new_session=True,
+                    )
+            elif time.monotonic() > deadline or (child and child.poll() is not None and not self.server_runs):
+                raise Unreachable(f"the server does not answer on this machine; see {log}")
+            time.sleep(0.05)
+
+    def _listening(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe, short_path(self.home.path / "server.sock") as name:
+            probe.settimeout(1)
+            return probe.connect_ex(name) == 0
+
+
+class RemoteClient(Client):
+    def __init__(self, url: str, token: str) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self._token = token
+        self.problems = []
+
+    def summaries(self, limit: int | None) -> list[dict[str, Any]]:
+        jobs: list[dict[str, Any]] = []
+        while limit is None or len(jobs) < limit:
+            page = _request(
+                self._url, self._token, "GET", "/jobs", offset=len(jobs), limit=min(limit or 1000, 1000)
+            ).json()
+            jobs += page["jobs"]
+            if page["next"] is None:
+                break
+        return jobs[:limit]
+
+    def report(self, job: str) -> Report:
+        return dict(self.server("GET", f"/jobs/{job}"))
+
+    def logs(self, report: Report, attempt: int | None, rank: int | None) -> Iterator[bytes | None]:
+        offset, route = "0", f"/jobs/{report['id']}/logs"
+        while True:
+            response = _request(self._url, self._token, "GET", route, attempt=attempt, rank=rank, offset=offset)
+            before, offset = offset, response.headers["X-Next-Offset"]
+            yield response.content if offset != before else None
+
+    def ask(self, job: str, method: str, action: str, body: Any = None) -> Any:
+        return self.server(method, f"/jobs/{job}/{action}", body)
+
+    def server(self, method: str, route: str, body: Any = None) -> Any:
+        response = _request(self._url, self._token, method, route, body)
+        return response.content and response.json()
+
+
+def connect() -> Client:
+    home = Home()
+    url = os.environ.get("ORCH_SERVER")
+    return RemoteClient(url, home.token("control")) if url else LocalClient(home)

@@ -1,0 +1,1 @@
+"""Ways to get a byte stream to a shell on a node."""

@@ -1,0 +1,125 @@
+"""A channel through asyncssh, which costs a tenth of OpenSSH's CPU per login. Importing it takes a quarter second."""
+
+import os
+import pwd
+import warnings
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from .channel import COMMAND, Channel, DialError
+from .sshconfig import Resolved
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # it names ciphers that the cryptography package has deprecated
+    import asyncssh
+    from asyncssh import encryption, kex, mac
+
+_FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")
+_FAST_EXCHANGES = ("curve25519-sha256",)
+
+Files = tuple[tuple[str, int], ...]  # paths and modification times, so that a server sees edits
+
+
+class _Session(Channel, asyncssh.SSHClientSession[bytes]):
+    def __init__(self, connection: asyncssh.SSHClientConnection) -> None:
+        super().__init__()
+        self._connection = connection
+        self._channel: asyncssh.SSHClientChannel[bytes] | None = None
+
+    def connection_made(self, chan: asyncssh.SSHClientChannel[bytes]) -> None:
+        self._channel = chan
+
+    def data_received(self, data: bytes, datatype: int | None) -> None:
+        (self.feed_stderr if datatype else self.feed)(data)
+
+    def exit_status_received(self, status: int) -> None:
+        self.status = status
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.feed_end()
+
+    def write(self, data: bytes) -> None:
+        if self._channel:
+            with suppress(OSError):
+                self._channel.write(data)
+
+    def close(self) -> None:
+        self._connection.close()
+        self._connection.abort()
+        self.feed_end()
+
+
+def _files(paths: list[str]) -> Files:
+    home = pwd.getpwuid(os.getuid()).pw_dir  # OpenSSH goes by this, not by $HOME
+    found = []
+    for path in paths:
+        path = home + path[1:] if path.startswith("~/") else path
+        with suppress(OSError):
+            found.append((path, os.stat(path).st_mtime_ns))
+    return tuple(found)
+
+
+@lru_cache(maxsize=16)
+def _known_hosts(files: Files) -> asyncssh.SSHKnownHosts:
+    known = asyncssh.SSHKnownHosts()
+    for path, _ in files:
+        with open(path, errors="replace") as file:
+            known.load(file.read())
+    return known
+
+
+@lru_cache(maxsize=16)
+def _keys(files: Files) -> list[Any]:
+    keys: list[Any] = []
+    for path, _ in files:
+        with suppress(OSError, ValueError):  # one with a passphrase is the ssh agent's to use
+            keys += asyncssh.load_keypairs([path])
+    return keys
+
+
+def _algorithms(allowed: str, supported: list[bytes], fast: tuple[str, ...] = ()) -> list[str]:
+    usable = [name for name in allowed.split(",") if name.encode() in supported]
+    return sorted(usable, key=lambda name: name not in fast)
+
+
+async def connect(target: Resolved, timeout: float) -> Channel:
+    settings = target.settings
+    trusted = f"{target.first('userknownhostsfile')} {target.first('globalknownhostsfile')}".split()
+    try:
+        connection = await asyncssh.connect(
+            target.first("hostname"),
+            int(target.first("port")),
+            config=None,
+            username=target.first("user"),
+            known_hosts=_known_hosts(_files(trusted)),
+            client_keys=_keys(_files(settings.get("identityfile", []))) or (),
+            agent_path=None if target.first("identitiesonly") == "yes" else os.environ.get("SSH_AUTH_SOCK"),
+            preferred_auth=["publickey"],
+            gss_host=None,
+            x509_trusted_certs=None,
+            kex_algs=_algorithms(target.first("kexalgorithms"), kex.get_kex_algs(), _FAST_EXCHANGES),
+            encryption_algs=_algorithms(target.first("ciphers"), encryption.get_encryption_algs(), _FAST_CIPHERS),
+            mac_algs=_algorithms(target.first("macs"), mac.get_mac_algs()),
+            compression_algs=["none"],
+            connect_timeout=timeout,
+        )
+        try:
+            _, session = await connection.create_session(
+                lambda: _Session(connection),
+                COMMAND,
+                encoding=None,
+                send_env=settings.get("sendenv", []),
+                window=8 << 20,
+                max_pktsize=128 << 10,
+            )
+        except BaseException:
+            connection.abort()
+            raise
+    except TimeoutError:
+        raise
+    except (OSError, ValueError, asyncssh.Error) as error:
+        number = getattr(error, "errno", None) or 0
+        raise DialError(os.strerror(number) if number > 0 else str(error)) from None
+    assert isinstance(session, _Session)
+    return session

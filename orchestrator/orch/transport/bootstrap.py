@@ -1,0 +1,100 @@
+"""Turning a shell on a node into a link: find a Python there, and send it the agent."""
+
+import importlib.util
+import marshal
+import os
+import re
+import shlex
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+import orch_agent
+
+from .channel import Channel, DialError
+
+# It runs on whatever python3 comes first, which may be too old, so it uses nothing recent.
+_FIRST_STAGE = r"""
+import marshal, sys
+if sys.version_info < (3, 9):
+    loader = open("/proc/self/cmdline").read().split("\0")[6]
+    for index, python in enumerate(sys.argv[2:], 3):
+        try:
+            os.execvp(python, [python, "-I", "-S", "-X", "utf8", "-c", loader, "orch-link"] + sys.argv[index:])
+        except OSError:
+            pass
+    sys.exit("Python 3.9 or later is needed; install one, or set python in the job file")
+del os.environ["ORCH_BOOT"]
+def read(size):
+    data = bytearray()
+    while len(data) < size:
+        data += os.read(0, size - len(data)) or os._exit(1)
+    return data
+magic = getattr(sys.modules.get("_frozen_importlib_external"), "MAGIC_NUMBER", b"?")
+os.write(1, b"\0orch-link " + magic.hex().encode() + b"\n")
+boot, modules, files = marshal.loads(read(int.from_bytes(read(4), "big")))
+exec(marshal.loads(boot) if isinstance(boot, bytes) else boot)
+main(modules, files)
+"""
+_LOADER = 'import os;exec(os.environ["ORCH_BOOT"])'
+_MARKER = re.compile(rb"\0orch-link ([0-9a-f]+)\n")
+_MOST_NOISE = 1 << 20
+
+
+class BootError(DialError):
+    """The stream ended before a link spoke."""
+
+    def __init__(self, status: int | None, said: list[str]) -> None:
+        super().__init__(" ".join(said[-3:]) or f"the login ended with status {status} before the agent could start")
+        self.status = status
+        self.said = said
+
+
+def _first_line(pythons: list[str]) -> bytes:
+    program = f"exec({_FIRST_STAGE!r})"  # on one line
+    names = " ".join(
+        '"$HOME"/' + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
+        for python in dict.fromkeys(pythons)
+        if python and "\n" not in python
+    )
+    return os.fsencode(
+        f"export ORCH_BOOT={shlex.quote(program)}; set -- {names}; for python; do shift; "
+        f'command -v "$python" >/dev/null && exec "$python" -I -S -X utf8 -c {shlex.quote(_LOADER)} orch-link "$@"; '
+        "done; echo 'no Python was found; install python3, or set python in the job file' >&2; exit 127\n"
+    )
+
+
+@cache
+def _bundle(compiled: bool) -> bytes:
+    """Bytecode if the node's Python can run ours, which spares each node the compiling."""
+    root = Path(orch_agent.__file__).parent
+    modules: dict[str, str | bytes] = {}
+    for path in root.glob("*.py"):
+        name = "orch_agent" if path.stem == "__init__" else f"orch_agent.{path.stem}"
+        code = SourceFileLoader(name, str(path)).get_code(name) if compiled else None
+        modules[name] = marshal.dumps(code) if code else path.read_text("utf-8")
+    files = {
+        path.name if path.stem == "sitecustomize" else f"_orch_probe/{path.name}": path.read_text("utf-8")
+        for path in root.glob("probe/*.py")
+    }
+    data = marshal.dumps((modules.pop("orch_agent.boot"), modules, files), 2)
+    return len(data).to_bytes(4) + data
+
+
+async def boot(channel: Channel, *pythons: str) -> Channel:
+    """The first of `pythons` that exists and is recent enough runs the agent. The channel is closed on failure."""
+    try:
+        channel.write(_first_line([os.environ.get("ORCH_AGENT_PYTHON", ""), *pythons]))
+        noise = b""
+        while not (marker := _MARKER.search(noise)):
+            data = await channel.read()
+            if not data:
+                raise BootError(channel.status, channel.take_stderr())
+            noise = noise[-_MOST_NOISE:] + data
+        channel.unread(noise[marker.end() :])
+        channel.take_stderr()
+        channel.write(_bundle(marker[1].decode() == importlib.util.MAGIC_NUMBER.hex()))
+    except BaseException:
+        channel.close()
+        raise
+    return channel

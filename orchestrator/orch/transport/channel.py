@@ -1,0 +1,71 @@
+"""What every transport provides."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from orch.core.hosts import Host
+from orch.core.text import printable
+
+# The one remote command. sh, csh and fish all parse it alike, and it holds nothing of the job.
+SCRIPT = 'IFS= read -r line && eval "$line"'
+COMMAND = f"exec sh -c '{SCRIPT}'"
+
+
+class DialError(Exception):
+    """The host could not be reached. The message gives the reason and the fix."""
+
+
+class Channel(ABC):
+    """The stdin and stdout of SCRIPT on a node."""
+
+    def __init__(self) -> None:
+        self.status: int | None = None
+        self.ended = asyncio.Event()
+        self._chunks: deque[bytes] = deque()
+        self._readable = asyncio.Event()
+        self._stderr = b""
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """End it now, without waiting for the far side."""
+
+    async def read(self) -> bytes:
+        """Nothing means the end. Credit, not this buffer, bounds how much a node sends."""
+        while not self._chunks and not self.ended.is_set():
+            self._readable.clear()
+            await self._readable.wait()
+        return self._chunks.popleft() if self._chunks else b""
+
+    async def wait_ended(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.ended.wait()
+
+    def unread(self, data: bytes) -> None:
+        if data:
+            self._chunks.appendleft(data)
+
+    def feed(self, data: bytes) -> None:
+        if data:
+            self._chunks.append(data)
+            self._readable.set()
+
+    def feed_stderr(self, data: bytes) -> None:
+        self._stderr = (self._stderr + data)[-4096:]
+
+    def feed_end(self) -> None:
+        self.ended.set()
+        self._readable.set()
+
+    def take_stderr(self) -> list[str]:
+        text, self._stderr = self._stderr.decode(errors="replace"), b""
+        return [printable(line.strip()) for line in text.splitlines() if line.strip()]
+
+
+Dial = Callable[[Host, str], Awaitable[Channel]]  # the host and the job's interpreter, to a booted link

@@ -1,0 +1,59 @@
+"""Choosing the transport for each host of a job."""
+
+import os
+import sys
+
+from orch.core.hosts import Host
+from orch.core.plan import Launch
+
+from . import process
+from .bootstrap import boot
+from .channel import SCRIPT, Channel, DialError
+from .dialled import Switchboard
+from .ssh import SshDialer
+
+# With --overlap, a second link can share a node with the first. Without --unbuffered, frames wait for a newline.
+_SRUN = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--unbuffered", "--quiet", "--cpu-bind=none", "--mpi=none"]
+_PER_STEP = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK", "SLURM_LABELIO")
+_PER_TASK = (
+    "SLURM_NTASKS",
+    "SLURM_NPROCS",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_GPUS",
+    "SLURM_TRES_BIND",
+)
+
+
+class Dialer:
+    def __init__(self, launch: Launch, switchboard: Switchboard | None = None) -> None:
+        self._launch = launch
+        self._switchboard = switchboard
+        self._ssh = SshDialer(launch.spec.ssh, launch.lease)
+
+    async def __call__(self, host: Host, python: str) -> Channel:
+        board = self._switchboard
+        if self._launch.runs_here(host):
+            return await boot(await process.start(["sh", "-c", SCRIPT]), sys.executable)
+        if self._launch.slurm:
+            return await boot(await _srun(host), "python3", python, "python")
+        if board and await board.is_online(host.name):
+            return await boot(await board.open(host.name), "python3", python, "python")
+        try:
+            return await self._ssh.dial(host, python)
+        except TimeoutError:
+            raise DialError(
+                f"the login hangs; try `ssh {host.name} true`, and check its shell's start-up files"
+            ) from None
+        except DialError as error:
+            if board and host.name in board.known:
+                raise DialError(f"its `orch agent` is not connected, and over ssh: {error}") from None
+            raise
+
+
+async def _srun(host: Host) -> Channel:
+    # The one task gets all that the job has on its node, and Slurm sets that node's own device list.
+    env = {
+        name: value for name, value in os.environ.items() if name not in _PER_STEP and not name.startswith(_PER_TASK)
+    }
+    return await process.start([*_SRUN, "--whole", f"--nodelist={host.name}", "sh", "-c", SCRIPT], env)

@@ -1,0 +1,110 @@
+"""The FastAPI application, and uvicorn to run it inside a loop that handles its own signals."""
+
+import asyncio
+import socket
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from orch import __version__
+from orch.core import jobfile
+from orch.core.text import InputError, printable
+from orch.runtime.catalog import NoSuchJob
+from orch.runtime.client import Unreachable
+from orch.runtime.service import Jobs, Service
+from orch.runtime.store import DamagedJob
+
+from . import agents, models, routes
+from .access import Access, Tokens
+from .metrics import JobMetrics
+
+_STATIC = Path(__file__).with_name("static")
+_STATUSES = {InputError: 422, NoSuchJob: 404, DamagedJob: 409, Unreachable: 409}
+
+
+async def _problem(status: int, request: Request, error: Exception) -> Response:
+    return JSONResponse({"detail": printable(str(error))}, status)
+
+
+async def _invalid(request: Request, error: Exception) -> Response:
+    """FastAPI's own answer repeats the input, which may hold secrets."""
+    assert isinstance(error, RequestValidationError)
+    own, others = [], []
+    for problem in error.errors():
+        if problem["loc"][:2] == ("body", "job"):
+            own.append({**problem, "loc": problem["loc"][2:]})
+        else:
+            others.append(f"{'.'.join(map(str, problem['loc']))[:100]}: {problem['msg'].removeprefix('Value error, ')}")
+    return await _problem(422, request, InputError("; ".join([*others[:10], *jobfile.explain(own, {(): "job"})])))
+
+
+def create(jobs: Jobs, tokens: Tokens, names: Collection[str] = ()) -> Access:
+    app = FastAPI(title="orch", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    guarded: dict[str, Any] = {
+        "dependencies": [Depends(HTTPBearer(auto_error=False))],  # for OpenAPI; Access does the checking
+        "responses": {status: {"model": models.Problem} for status in (400, 401, 403, 404, 409, 413, 422)},
+    }
+    app.include_router(routes.read_routes(jobs), prefix="/api/v1", **guarded)
+    app.include_router(routes.control_routes(jobs), prefix="/api/v1", **guarded)
+    if isinstance(jobs, Service):
+        app.include_router(routes.server_routes(jobs), prefix="/api/v1", **guarded)
+        app.include_router(agents.routes(jobs.switchboard), prefix="/api/v1")
+    for kind, status in _STATUSES.items():
+        app.add_exception_handler(kind, partial(_problem, status))
+    app.add_exception_handler(RequestValidationError, _invalid)
+    app.mount("/static", StaticFiles(directory=_STATIC))
+
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> Response:
+        return FileResponse(_STATIC / "index.html")
+
+    @app.get("/healthz")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=PlainTextResponse, **guarded)
+    async def metrics() -> Response:
+        return Response(generate_latest(JobMetrics(jobs)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return Access(app, tokens, names)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: Access, listener: socket.socket, cert: str | None = None, key: str | None = None) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            ws_per_message_deflate=False,
+            ws_max_size=128 << 20,
+            ssl_certfile=cert,
+            ssl_keyfile=key,
+        )
+        super().__init__(config)
+        config.load()
+        self._task = asyncio.create_task(self.serve([listener]))
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def finish_requests(self, limit: float) -> None:
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=limit)
+        self._task.cancel()
+        for server in getattr(self, "servers", []):
+            server.close()

@@ -1,0 +1,47 @@
+"""Prometheus metrics, read from the live jobs at each scrape."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from orch.runtime.service import Jobs
+
+from .models import State
+
+_SAMPLED = {
+    "cpu": ("orch_job_cpu_cores", "Cores in use by the ranks."),
+    "memory": ("orch_job_memory_bytes", "Resident memory of the ranks."),
+    "collectives": ("orch_job_collectives_per_second", "Collectives a second on the busiest rank."),
+    "gpu": ("orch_job_gpu_percent", "Mean GPU use."),
+    "gpu_memory": ("orch_job_gpu_memory_bytes", "GPU memory in use."),
+}
+
+
+class JobMetrics(Collector):
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        states, counts = GaugeMetricFamily("orch_jobs", "Jobs by state.", labels=["state"]), self._jobs.counts()
+        for state in get_args(State)[1:]:
+            states.add_metric([state], counts.get(state, 0))
+        yield states
+        yield from self._per_job()
+        used = GaugeMetricFamily("orch_node_slots_used", "Slots that jobs use.", labels=["host"])
+        healthy = GaugeMetricFamily("orch_node_healthy", "0 if silent, offline or remembered as bad.", labels=["host"])
+        for node in self._jobs.nodes():
+            used.add_metric([node["host"]], node["used"])
+            healthy.add_metric([node["host"]], node["health"] == "ok")
+        yield from (used, healthy)
+
+    def _per_job(self) -> Iterator[GaugeMetricFamily]:
+        kinds = {"ranks": ("orch_job_ranks", "World size."), "attempt": ("orch_job_attempt", "From 1."), **_SAMPLED}
+        families = {key: GaugeMetricFamily(*names, labels=["id", "name"]) for key, names in kinds.items()}
+        for job_id, runner in self._jobs.runners.items():
+            plan = runner.job.attempt.plan
+            values = {"ranks": plan.world_size, "attempt": plan.attempt, **(runner.samples.points or [{}])[-1]}
+            for key in values.keys() & families.keys():
+                families[key].add_metric([job_id, plan.launch.spec.title], values[key])
+        yield from families.values()
