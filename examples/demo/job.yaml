@@ -1,0 +1,3 @@
+name: demo
+script: train.py
+grace: 5s

@@ -1,0 +1,58 @@
+import json
+import signal
+
+import pytest
+
+from lab.cluster import wait_for
+from lab.faults import FAULTS
+from lab.server import Server
+
+NODE_FAULTS = [name for name, fault in FAULTS.items() if not fault.hits_launcher]
+
+
+def judge(site, name, report):
+    fault, cause = FAULTS[name], report["cause"]
+    assert report["exit_code"] == fault.status
+    assert (cause and cause["kind"]) == fault.kind
+    if fault.kind in ("exception", "signal"):
+        assert (cause["ranks"], cause["hosts"]) == ([3], ["n2"])
+    if fault.kind == "node_lost":
+        assert cause["hosts"] == ["n2"]
+    cut_off = name in ("partition", "node-power-off")
+    assert [node["cleanup"] for node in report["nodes"]] == ["confirmed", "unreachable" if cut_off else "confirmed"]
+    if fault.part == "checkpoint":
+        assert len(list(site.home.glob("checkpoint.*"))) == 3
+
+
+@pytest.mark.parametrize("launcher", ["asyncssh", "openssh", "deepspeed"])
+@pytest.mark.parametrize("name", FAULTS)
+def test_attached(site, name, launcher):
+    fault = FAULTS[name]
+    transport = "auto" if launcher == "deepspeed" else launcher
+    site.job(program="rank.py", args=[fault.part], node_timeout=6, ssh={"transport": transport})
+    if launcher == "deepspeed":
+        env = {"ORCH_SET": "grace=3s node_timeout=6s", "ORCH_REPORT": "report.json"}
+        command = site.start("orch", "deepspeed", "--hostfile", "hostfile", "rank.py", fault.part, env=env)
+    else:
+        command = site.submit()
+    site.wait_started()
+    fault.strike(site, command)
+    command.finish(-signal.SIGKILL if fault.status is None else fault.status)
+    site.assert_empty()
+    if fault.status is None:
+        assert json.loads(site.orch("status", "--json").out)["state"] == "unknown"
+    else:
+        judge(site, name, site.report)
+
+
+@pytest.mark.parametrize("transport", ["ssh", "dialled"])
+@pytest.mark.parametrize("name", NODE_FAULTS)
+def test_server_job(site, name, transport):
+    server = Server(site, dialled=transport == "dialled")
+    site.job(program="rank.py", args=[FAULTS[name].part], lease=6)
+    job = server.submit()
+    site.wait_started()
+    FAULTS[name].strike(site, None)
+    judge(site, name, server.wait(job))
+    server.assert_empty()
+    assert wait_for(lambda: not (site.folder(job) / "launch.json").exists())

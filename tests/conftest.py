@@ -1,0 +1,44 @@
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from lab import cluster
+from lab.site import Site
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"in CI a skip is a failure: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def make_site():
+    """Every test that kills anything does so on such hosts, each of which is a PID namespace."""
+    if reason := cluster.missing():
+        pytest.skip(reason)
+    with ExitStack() as stack:
+        yield lambda *args, **options: stack.enter_context(Site(*args, **options))
+
+
+@pytest.fixture
+def site(make_site):
+    return make_site(2)
+
+
+@pytest.fixture
+def tool():
+    def find(name):
+        return shutil.which(name, path=f"{cluster.PATH}:{os.environ['PATH']}") or pytest.skip(f"{name} is not installed")
+
+    return find

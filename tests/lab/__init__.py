@@ -1,0 +1,1 @@
+"""Real ssh hosts in namespaces, for the tests and the benchmarks."""

@@ -1,0 +1,45 @@
+"""The gauntlet: fourteen faults, with what orch must say about each. The job is tests/programs/rank.py."""
+
+import os
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Fault:
+    strike: Callable  # given the site and the launcher's command
+    status: int | None  # None: the launcher is killed, so it has none to give
+    kind: str | None = None
+    part: str = "plain"
+    hits_launcher: bool = False
+
+
+def _release(ending):
+    return lambda site, _: site.go(ending)
+
+
+def _signal(number, group):
+    return lambda _, launcher: (os.killpg if group else os.kill)(launcher.pid, number)
+
+
+def _kill_parent(site, _):
+    site.shell(site.nodes[-1], f"kill -KILL {site.records()[site.world - 1]['parent']}")
+
+
+FAULTS = {
+    "clean": Fault(_release("succeed"), 0),
+    "clean-with-escapee": Fault(_release("succeed"), 0, part="escapee"),
+    "crash": Fault(_release("raise"), 1, "exception"),
+    "crash-with-escapee": Fault(_release("raise"), 1, "exception", "escapee"),
+    "crash-peers-ignore-term": Fault(_release("raise"), 1, "exception", "stubborn"),
+    "crash-peers-checkpoint": Fault(_release("raise"), 1, "exception", "checkpoint"),
+    "oom-kill-with-workers": Fault(_release("sigkill"), 137, "signal", "workers"),
+    "ctrl-c": Fault(_signal(signal.SIGINT, True), 130, "cancelled", hits_launcher=True),
+    "launcher-sigterm": Fault(_signal(signal.SIGTERM, False), 143, "cancelled", hits_launcher=True),
+    "launcher-sighup": Fault(_signal(signal.SIGHUP, True), 129, "cancelled", hits_launcher=True),
+    "launcher-sigkill": Fault(_signal(signal.SIGKILL, False), None, part="workers", hits_launcher=True),
+    "node-agent-sigkill": Fault(_kill_parent, 255, "node_lost", "workers"),
+    "node-power-off": Fault(lambda site, _: site.power_off(site.nodes[-1]), 255, "node_lost"),
+    "partition": Fault(lambda site, _: site.unplug(site.nodes[-1]), 255, "node_lost"),
+}

@@ -1,0 +1,40 @@
+"""Lightning with DDP: lit.py {even,uneven}."""
+
+import os
+import sys
+
+import lightning
+import psutil
+import torch
+
+rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+torch.set_num_threads(1)
+
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 1)
+
+    def training_step(self, batch, _):
+        return self.net(batch).pow(2).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+torch.manual_seed(rank)
+samples = 16 if sys.argv[1] == "uneven" and rank == world - 1 else 24
+trainer = lightning.Trainer(
+    accelerator="cpu",
+    strategy="ddp",
+    devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+    num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
+    max_epochs=1,
+    use_distributed_sampler=False,
+    logger=False,
+)
+model = Model()
+trainer.fit(model, torch.utils.data.DataLoader(torch.randn(samples, 4), batch_size=2))
+children = len(psutil.Process().children())
+print(f"\nRESULT {trainer.global_rank} {trainer.node_rank} {children} {model.net.weight.sum():.6f}")
