@@ -39,6 +39,8 @@ def site(make_site):
 @pytest.fixture
 def tool():
     def find(name):
-        return shutil.which(name, path=f"{cluster.PATH}:{os.environ['PATH']}") or pytest.skip(f"{name} is not installed")
+        return shutil.which(name, path=f"{cluster.PATH}:{os.environ['PATH']}") or pytest.skip(
+            f"{name} is not installed"
+        )
 
     return find

@@ -30,7 +30,11 @@ class Bundle:
 
     def exec_module(self, module: ModuleType) -> None:
         body = self.modules.pop(module.__name__)
-        code = marshal.loads(body) if isinstance(body, bytes) else compile(body, module.__name__, "exec")
+        code = (
+            marshal.loads(body)
+            if isinstance(body, bytes)
+            else compile(body, module.__name__, "exec", dont_inherit=True)
+        )
         exec(code, vars(module))
 
 

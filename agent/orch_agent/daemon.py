@@ -50,10 +50,11 @@ class Agent:
             loop, self._children, self._ranks, self._monitor, attach.tag, probe_files, self._state
         )
         guardian.setblocking(False)
+        procs.signal_on_activity(guardian.fileno(), os.getpid(), signal.SIGCONT)  # so that one of us is always awake
         loop.watch(guardian.fileno(), self._guardian_died)
         signal.signal(signal.SIGCHLD, lambda *_: None)  # wakes the loop
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda got, _: self._stop(f"its agent got {signal.Signals(got).name}"))
+            signal.signal(number, self._signalled)
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 < soft < 4096 <= hard:
             resource.setrlimit(resource.RLIMIT_NOFILE, (4096, hard))  # four descriptors a rank
@@ -152,7 +153,12 @@ class Agent:
         self._loop.forget(self._guardian.fileno())
         self._stop("its guardian process was killed")
 
-    def _stop(self, reason: str) -> None:
+    def _signalled(self, number: int, frame: object) -> None:
+        if self._attach.stay:  # Slurm signals every process of a step, and twice would interrupt a checkpoint
+            self._graceful.already_sent(number)
+        self._stop(f"its agent got {signal.Signals(number).name}", signalled=True)
+
+    def _stop(self, reason: str, signalled: bool = False) -> None:
         """Also called from signal handlers, so it only sets the deadline and leaves the rest to the loop."""
         if self._life.stopping:
             return
@@ -163,7 +169,7 @@ class Agent:
         self._life.stop(time.monotonic())
         self._launcher.abandon()
         if reason:
-            self._loop.call(lambda: self._state(m.Stopping(reason)))
+            self._loop.call(lambda: self._state(m.Stopping(reason, signalled)))
 
     def _escalate(self, nothing_left: bool) -> None:
         unkillable: list[int] = []

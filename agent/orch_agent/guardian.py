@@ -18,6 +18,7 @@ def main(attach: Attach, listener: socket.socket, probe_files: dict[str, str]) -
     _detach()
     procs.become_supervisor(ownership.GUARDIAN)
     ownership.mark_self(attach.tag)
+    procs.signal_on_activity(listener.fileno(), os.getpid(), signal.SIGCONT)  # a new link wakes a stopped guardian
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     agent = os.fork()
     if agent == 0:

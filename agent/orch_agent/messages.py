@@ -192,6 +192,7 @@ class Stopping(NamedTuple):
     """The agent began a stop that the coordinator had not asked for."""
 
     reason: str
+    signalled: bool = False  # something on the node, such as Slurm, sent the agent a signal
 
 
 class Empty(NamedTuple):

@@ -98,25 +98,28 @@ class Monitor:
 
     def answer_stacks(self, running: dict[int, int], now: float) -> None:
         """Reply once every probe has answered or had its time. `running` maps ranks to pids."""
-        silent = [probe for probe in self.probes.values() if probe.open and not probe.stack]
+        silent = {rank: probe for rank, probe in self.probes.items() if probe.open and not probe.stack}
         while self._asked and (not silent or now >= self._asked[0][1]):
             request, _ = self._asked.pop(0)
+            entries = {rank: self._stack(rank, pid) for rank, pid in running.items()}
             if request.last_resort and silent:
-                # Only faulthandler answers while C code holds the GIL, but its signal can cut a sleep short.
-                for probe in silent:
-                    if int(procs.status_field(probe.pid, b"SigCgt") or b"0", 16) >> (_DUMP_SIGNAL - 1) & 1:
-                        procs.send(probe.pid, _DUMP_SIGNAL)
-                self._asked.insert(0, (request._replace(last_resort=False), now + 0.3))
-                return
-            self._send(Stacks(request.request, [self._stack(rank, pid) for rank, pid in running.items()]))
+                for rank, dump in self._dump(silent).items():
+                    entries.get(rank, {})["dump"] = dump
+            self._send(Stacks(request.request, list(entries.values())))
 
     def _stack(self, rank: int, pid: int) -> dict[str, Any]:
-        probe = self.probes.get(rank)
         process = procs.read(self.pid(rank) or pid)
         entry = {"rank": rank, "state": process.state if process else "Z", "seen": bool(self.pid(rank))}
-        if probe and probe.open:
-            entry.update(probe.stack or {"dump": procs.read_file(f"{self.folder}/dump.{probe.pid}").decode("latin-1")})
-        return entry
+        return {**entry, **self.probes[rank].stack} if self.pid(rank) else entry
+
+    def _dump(self, probes: dict[int, Probe]) -> dict[int, str]:
+        """Only faulthandler answers while C code holds the GIL, but its signal can cut a sleep short."""
+        for probe in probes.values():
+            if procs.catches(probe.pid, _DUMP_SIGNAL):
+                procs.send(probe.pid, _DUMP_SIGNAL)
+        time.sleep(0.2)  # on the loop, so that a rank that this wakes cannot be heard to finish before its verdict
+        paths = {rank: f"{self.folder}/dump.{probe.pid}" for rank, probe in probes.items()}
+        return {rank: procs.read_file(path).decode("latin-1") for rank, path in paths.items()}
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()

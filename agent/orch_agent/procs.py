@@ -81,6 +81,10 @@ def status_field(pid: int, name: bytes) -> bytes:
     return read_file(f"/proc/{pid}/status").partition(b"\n" + name + b":\t")[2].partition(b"\n")[0]
 
 
+def catches(pid: int, number: int) -> bool:
+    return bool(int(status_field(pid, b"SigCgt") or b"0", 16) >> (number - 1) & 1)
+
+
 def send(pid: int, number: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)

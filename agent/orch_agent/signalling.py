@@ -47,8 +47,12 @@ class GracefulStop:
 
     def __init__(self, number: int) -> None:
         self._number = number
+        self._needed = True
         self._principals: dict[int, list[Process]] = {}
         self._told: set[tuple[int, int]] = set()
+
+    def already_sent(self, number: int) -> None:
+        self._needed &= number != self._number
 
     def advance(self, ranks: dict[int, int]) -> None:
         """`ranks` maps the pid of every rank that was started to its probed pid."""
@@ -59,7 +63,9 @@ class GracefulStop:
         for pid, probed in ranks.items():
             if pid not in self._principals:
                 self._principals[pid], wrappers = principals(ours, pid, probed)
-                for process in self._principals[pid] + [shell for shell in wrappers if self._traps(shell)]:
+                for process in self._principals[pid] + [
+                    shell for shell in wrappers if procs.catches(shell.pid, self._number)
+                ]:
                     self._tell(process)
                 for process in wrappers:
                     procs.send(process.pid, signal.SIGCONT)
@@ -76,11 +82,8 @@ class GracefulStop:
         now = table.get(process.pid)
         return now is not None and now.born == process.born and not now.dead
 
-    def _traps(self, shell: Process) -> bool:
-        return bool(int(procs.status_field(shell.pid, b"SigCgt") or b"0", 16) >> (self._number - 1) & 1)
-
     def _tell(self, process: Process) -> None:
-        if (process.pid, process.born) not in self._told:
+        if self._needed and (process.pid, process.born) not in self._told:
             self._told.add((process.pid, process.born))
             procs.send(process.pid, self._number)
             procs.send(process.pid, signal.SIGCONT)

@@ -59,7 +59,9 @@ def test_none_of_deepspeeds_defects(site):
     site.write("renamed", "TOKEN=s3cret\n")
     core = min(os.sched_getaffinity(0))
     flags = ["--bind_cores_to_rank", "--bind_core_list", core, "--enable_each_rank_log", "logs", "--save_pid"]
-    command = site.start("orch", "deepspeed", "-H", "hostfile", *flags, "job.py", *awkward, env={"DS_ENV_FILE": "renamed"})
+    command = site.start(
+        "orch", "deepspeed", "-H", "hostfile", *flags, "job.py", *awkward, env={"DS_ENV_FILE": "renamed"}
+    )
     site.wait_started()
     assert not [entry for entry in site.processes().values() if "s3cret" in entry[2]]
     pid_file = site.path("head", f"/tmp/{command.out.split()[-1]}.deepspeed")
@@ -77,7 +79,9 @@ def test_orchs_own_settings_and_pdsh_ssh_arguments(make_site):
     site = make_site(2, sshd={"n1": ["Port=2222"], "n2": ["Port=2222"]})
     site.job("sys.exit(attempt < 2)")
     flags = ["--orch-set", "restart.max=1", "--orch-report", "report.json"]
-    site.orch("deepspeed", "-H", "hostfile", *flags, "job.py", env={"PDSH_SSH_ARGS_APPEND": "-p 2222 -o LogLevel=ERROR"})
+    site.orch(
+        "deepspeed", "-H", "hostfile", *flags, "job.py", env={"PDSH_SSH_ARGS_APPEND": "-p 2222 -o LogLevel=ERROR"}
+    )
     assert site.report["attempts"] == 2
 
 

@@ -73,7 +73,7 @@ def test_healthy_jobs_are_left_alone(site, ranks, patterns):
 
 def test_a_stall_is_a_warning_that_names_the_late_rank_and_stacks_agree(site):
     place(site, 3)
-    code = f"{GLOO}dist.barrier()\ncheck_in()\nif rank == 1: wait_for()\ndist.barrier()"
+    code = f"{GLOO}dist.barrier()\ncheck_in()\nif rank == 1: wait_for()\ndist.barrier()\ndist.destroy_process_group()"
     site.job(code, hang={"warn_after": 2})
     command = site.submit()
     site.wait_started()
@@ -88,7 +88,10 @@ def test_a_stall_is_a_warning_that_names_the_late_rank_and_stacks_agree(site):
 # Output counts as progress until a rank waits for its peers, so slow imports cannot end these jobs early.
 KEEP_ALIVE = "(while [ ! -e started.0 ] || [ ! -e started.1 ]; do echo; sleep 0.5; done) & python job.py"
 STALLS = {
-    "stopped": (f"{GLOO}check_in()\nif last: os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()", "stopped by a signal"),
+    "stopped": (
+        f"{GLOO}check_in()\nif last: os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()",
+        "stopped by a signal",
+    ),
     "start-up": (f"import torch\ncheck_in()\nif last: time.sleep(600)\n{GLOO}", "waits in start-up"),
     "exit": (
         "import threading\ncheck_in()\nif last: threading.Thread(target=wait_for, name='uploader').start()",
@@ -119,7 +122,7 @@ def test_a_stall_is_killed_only_after_kill_after(site, name):
 def test_a_straggler_is_reported(site):
     place(site, 3)
     site.job(f"{GLOO}stop = torch.zeros(1)\nwhile not stop:\n time.sleep(0.3 * (rank == 1))\n"
-             " stop += os.path.exists('go')\n dist.all_reduce(stop)")  # fmt: skip
+             " stop += os.path.exists('go')\n dist.all_reduce(stop)\ndist.destroy_process_group()")  # fmt: skip
     command = site.submit().said("is a straggler")
     assert re.search(r"rank 1 on n2 is a straggler: .* typically \d+ ms late", command.err)
     site.go()

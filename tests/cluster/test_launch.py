@@ -18,6 +18,7 @@ ALL_REDUCE = """
     total = torch.ones(1)
     dist.all_reduce(total)
     check_in(total=total.item())
+    dist.destroy_process_group()
 """
 
 
@@ -64,8 +65,11 @@ def test_arguments_and_a_large_environment_arrive_unchanged_and_stay_secret(site
 
 
 def test_the_layers_of_the_environment(site):
-    site.write(".bashrc", 'export LIBS=/on/$(hostname) CUDA_VISIBLE_DEVICES=GPU-aa,GPU-bb,MIG-cc')
-    site.write("vars.env", 'B=/opt/b\nLIBS="${B}:$LIBS"\nCACHE=~/.models\nRUN=$(touch ran)\nA=file\nhttp_proxy=http://127.0.0.1:9\n')
+    site.write(".bashrc", "export LIBS=/on/$(hostname) CUDA_VISIBLE_DEVICES=GPU-aa,GPU-bb,MIG-cc")
+    site.write(
+        "vars.env",
+        'B=/opt/b\nLIBS="${B}:$LIBS"\nCACHE=~/.models\nRUN=$(touch ran)\nA=file\nhttp_proxy=http://127.0.0.1:9\n',
+    )
     site.write("other/marker", "")
     own = {"n2": {"env": {"A": "n2"}, "workdir": "other", "setup": "export S=own"}}
     site.job("check_in()", env={"A": "job"}, env_file="vars.env", forward_env=["WANDB_*", "CUDA*"], hosts=own,
@@ -77,7 +81,11 @@ def test_the_layers_of_the_environment(site):
     names = ["LIBS", "A", "S", "CUDA_VISIBLE_DEVICES"]
     assert [first[name] for name in names] == ["/opt/b:/on/n1", "job", "job-setup", "GPU-aa"]
     assert [second[name] for name in names] == ["/opt/b:/on/n2", "n2", "own", "GPU-bb"]
-    assert (first["CACHE"], first["RUN"], first["http_proxy"]) == (f"{site.home}/.models", "$(touch ran)", "http://127.0.0.1:9")
+    assert (first["CACHE"], first["RUN"], first["http_proxy"]) == (
+        f"{site.home}/.models",
+        "$(touch ran)",
+        "http://127.0.0.1:9",
+    )
     assert (first["WANDB_KEY"], first["NCCL_DEBUG"], first.get("PRIVATE")) == ("w", "INFO", None)
     assert first["PATH"].split(":")[0] == PATH.split(":")[0]
     assert (site.home / "setup.n1").read_text() == "once\n" and not (site.home / "ran").exists()
@@ -166,7 +174,10 @@ def test_gloo_works_despite_a_bridge_a_loopback_hostname_and_a_taken_port(site):
         site.write(f"hosts.{node}", f"127.0.0.1 localhost\n127.0.1.1 {node}\n")
         site.shell(node, f"mount --bind hosts.{node} /etc/hosts")
         # The same address on both, and first in the list, as Docker's is.
-        site.shell(node, "ip link add docker0 index 900 type bridge; ip addr add 198.19.0.1/24 dev docker0; ip link set docker0 up")
+        site.shell(
+            node,
+            "ip link add docker0 index 900 type bridge; ip addr add 198.19.0.1/24 dev docker0; ip link set docker0 up",
+        )
     site.shell("n1", "ip addr add 198.19.9.1/32 dev lo")
     squatter = "import socket, time; s = socket.create_server(('', 29500)); print('held', flush=True); time.sleep(600)"
     site.start("python", "-c", squatter, host="n1").said("held")

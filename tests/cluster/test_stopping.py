@@ -159,7 +159,10 @@ def test_signals_stop_a_job_that_has_not_started(site, phase, number, status):
 
 
 def test_nohup_survives_hup_and_user_signals_reach_each_rank_once(site):
-    site.job("for n in (signal.SIGUSR1, signal.SIGUSR2): signal.signal(n, lambda n, _: os.write(1, b'got %d\\n' % n))\n" + IDLE)
+    site.job(
+        "for n in (signal.SIGUSR1, signal.SIGUSR2): signal.signal(n, lambda n, _: os.write(1, b'got %d\\n' % n))\n"
+        + IDLE
+    )
     site.job(command=["bash", "-c", "python job.py; echo done"])
     command = site.start("nohup", "orch", "submit", "hostfile", "job.yaml")
     site.wait_started()
@@ -168,7 +171,11 @@ def test_nohup_survives_hup_and_user_signals_reach_each_rank_once(site):
     assert wait_for(lambda: command.out.count("got") == 8)
     site.go()
     lines = command.finish(0).out
-    assert (lines.count(f"got {signal.SIGUSR1:d}"), lines.count(f"got {signal.SIGUSR2:d}"), lines.count("done")) == (4, 4, 4)
+    assert (lines.count(f"got {signal.SIGUSR1:d}"), lines.count(f"got {signal.SIGUSR2:d}"), lines.count("done")) == (
+        4,
+        4,
+        4,
+    )
 
 
 def test_ctrl_z_does_not_end_the_job(site):
@@ -210,7 +217,9 @@ def test_clean_ends_what_a_dead_job_left_and_nothing_else(site):
     site.job(program="rank.py", args=["escapee"])
     command = site.submit()
     site.wait_started()
-    tag = Path(f"/proc/{site.find('n2', 'rank.py')[0]}/environ").read_text().partition("ORCH_TAG=")[2].partition("\0")[0]
+    tag = (
+        Path(f"/proc/{site.find('n2', 'rank.py')[0]}/environ").read_text().partition("ORCH_TAG=")[2].partition("\0")[0]
+    )
     bystander = site.start("sleep", "600", host="n2", env={"ORCH_TAG": tag})
     doomed = [command.pid, *site.find("n2", "guardian"), *site.find("n2", "agent")]
     for number in (signal.SIGSTOP, signal.SIGKILL):

@@ -86,10 +86,16 @@ def test_accelerate_runs_through_the_shim(site):
     shutil.copy(PROGRAMS / "accelerated.py", site.home)
     deepspeed = {"deepspeed_hostfile": "hostfile", "deepspeed_multinode_launcher": "pdsh", "zero_stage": 2}
     config = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "DEEPSPEED", "use_cpu": False}
-    config |= {"num_machines": 2, "num_processes": 2, "deepspeed_config": deepspeed | {"gradient_accumulation_steps": 1}}
+    config |= {
+        "num_machines": 2,
+        "num_processes": 2,
+        "deepspeed_config": deepspeed | {"gradient_accumulation_steps": 1},
+    }
     site.write("accelerate.json", json.dumps(config | {"mixed_precision": "no"}))
     env = {"PATH": f"{site.orch('shim').out.strip()}:{PATH}", "RANK": "7", "HF_TOKEN": "hf_secret"}
-    command = site.start("accelerate", "launch", "--config_file", "accelerate.json", "accelerated.py", env=env).finish(0)
+    command = site.start("accelerate", "launch", "--config_file", "accelerate.json", "accelerated.py", env=env).finish(
+        0
+    )
     results = sorted(re.findall(r"RESULT (\d) (\S+) (\S+) (\S+)", command.out))
     assert [row[:3] for row in results] == [("0", "DEEPSPEED", "True"), ("1", "DEEPSPEED", "True")]
     assert results[0][3] == results[1][3]

@@ -159,7 +159,17 @@ class Cluster:
         return home
 
     def _boot(self, host):
-        isolate = ["setpriv", "--pdeathsig", "KILL", "unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+        isolate = [
+            "setpriv",
+            "--pdeathsig",
+            "KILL",
+            "unshare",
+            "--net",
+            "--uts",
+            "--pid",
+            "--mount-proc",
+            "--kill-child",
+        ]
         options = " ".join(f"-o{option}" for option in self._sshd.get(host, ()))
         script = _BOOT.format(name=host, root=self.root, options=options, tmp="/tmp" if PRIVATE_TMP else "")
         log = self.root / f"{host}.log"

@@ -36,7 +36,8 @@ def in_network(site, work):
 
 
 class Server:
-    def __init__(self, site, *flags, dialled=False):
+    def __init__(self, site, *flags, dialled=False, env=None):
+        self.env = {"ORCH_TOKEN": CONTROL, "ORCH_READ_TOKEN": READ, **(env or {})}
         self.site = site
         self.flags = [*flags, *(["--listen", "0.0.0.0:8470", "--insecure"] if dialled else [])]
         self.client = httpx.Client(base_url="http://127.0.0.1:8470", trust_env=False, timeout=60, verify=False)
@@ -49,8 +50,7 @@ class Server:
                 agent.said("connected as")
 
     def start(self):
-        env = {"ORCH_TOKEN": CONTROL, "ORCH_READ_TOKEN": READ}
-        self.command = self.site.start("orch", "server", *self.flags, env=env).said("dashboard at")
+        self.command = self.site.start("orch", "server", *self.flags, env=self.env).said("dashboard at")
 
     def kill(self):
         self.command.signal(signal.SIGKILL)

@@ -162,8 +162,10 @@ class Site(Cluster):
     def left(self, *hosts, ignore=()):
         # sshd's own processes are not the job's: behind a cut cable they last until TCP gives up.
         found = self.processes(*hosts).values()
-        return [f"{h}: {n}: {c[:200]}" for h, n, c in found if not c.startswith("sshd") and not any(w in c for w in ignore)]
+        return [
+            f"{h}: {n}: {c[:200]}" for h, n, c in found if not c.startswith("sshd") and not any(w in c for w in ignore)
+        ]
 
     def assert_empty(self, *hosts, seconds=20, ignore=()):
         wait_for(lambda: not self.left(*hosts, ignore=ignore), seconds)
-        assert self.left(*hosts, ignore=ignore) == []
+        assert not (left := self.left(*hosts, ignore=ignore)), left

@@ -139,6 +139,7 @@ def finish_early():
     if rank < 2:
         time.sleep(PAUSE * rank)
         reduce(rest)
+    time.sleep(0.5)  # torch sometimes aborts if Python exits while a Gloo thread still frees the last tensor
     sys.exit(0)
 
 

@@ -38,6 +38,10 @@ def run_guarded(command: Callable[[], object]) -> int:
         return NO_COORDINATOR if isinstance(error, Unreachable) else USAGE
 
 
+def tune_collector() -> None:
+    gc.set_threshold(50_000)  # imports and large jobs make many objects and little garbage
+
+
 def _dispatch() -> object:
     if sys.argv[1:2] == ["deepspeed"]:  # it has DeepSpeed's grammar, not Typer's
         from .deepspeed import run
@@ -59,7 +63,7 @@ def main() -> None:
             signal.signal(number, _leave)
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
-    gc.set_threshold(50_000)  # imports make many objects and no garbage
+    tune_collector()
     status = run_guarded(_dispatch)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):

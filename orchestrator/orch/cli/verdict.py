@@ -19,7 +19,7 @@ def elapsed(report: Report) -> str:
 
 def lines(report: Report) -> list[Line]:
     state, cause = report["state"], report["cause"]
-    title = f"{report['name']} ({report['id']}) {state if report['exit_code'] is not None else f'is {state}'}"
+    title = f"job {report['name']} ({report['id']}) {state if report['exit_code'] is not None else f'is {state}'}"
     if took := elapsed(report):
         title += f" after {took}"
     if report["attempts"] > 1:

@@ -228,7 +228,7 @@ class AttemptMachine:
         earlier = self.outcomes.get(outcome.rank)
         if (earlier and (earlier.exited or not outcome.exited)) or self.phase == Phase.OVER:
             return
-        self.outcomes[outcome.rank] = outcome
+        self.outcomes[outcome.rank] = earlier if earlier and outcome.told else outcome
         if blame.has_failed(outcome) or earlier:
             self._failures.setdefault(outcome.rank, outcome)
             if not blame.is_victim(outcome):
@@ -268,8 +268,10 @@ class AttemptMachine:
             self._out.append(Note("running", f"{count(ranks, 'rank')} running on {nodes}"))
 
     def _find_master(self, now: float) -> None:
-        if self._spec.master_addr or all(map(self.plan.launch.runs_here, self.plan.hosts)) or len(self.nodes) == 1:
-            self._spawn(self._spec.master_addr or "127.0.0.1", self._offer.port, now)
+        everyone_here = all(host.local for host in self.plan.hosts)
+        if self._spec.master_addr or everyone_here or len(self.nodes) == 1:
+            own = "127.0.0.1" if everyone_here else next(iter(self._offer.addresses), "127.0.0.1")
+            self._spawn(self._spec.master_addr or own, self._offer.port, now)
             return
         self.phase, self._awaited = Phase.REACH, set(range(1, len(self.nodes)))
         # Loopback comes last. The master answers there only when every peer is on its machine.

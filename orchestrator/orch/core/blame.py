@@ -184,6 +184,8 @@ def _describe(outcome: Outcome, ranks: list[int], host_of: Mapping[int, str]) ->
     elif outcome.status < 0:
         kind, story = "signal", f"was killed by {_signal_name(-outcome.status)}"
         step = _SIGNAL_STEPS.get(-outcome.status, step)  # type: ignore[call-overload]
+        if outcome.left and "terminate called without an active exception" in outcome.tail[-200:]:
+            step = "torch can abort like this at exit; end the script with dist.destroy_process_group()."
     else:
         kind, story = "exit", f"exited with status {status}"
         if 128 < status < 160:

@@ -18,6 +18,7 @@ Slot = tuple[str, int]  # a group and a sequence number
 
 _SAME_SIZE = ("all_reduce", "broadcast", "all_gather", "reduce")  # other collectives may differ in size by design
 _TRAINING = ("backward", "_engine_run_backward", "_sync_buffers", "_rebuild_buckets", "_pre_forward")
+_LIGHTNING_LOOP = "loops/training_epoch_loop.py"
 _ORDER_FIX = "Make every rank call the same collectives in the same order; look for one under a rank-dependent `if`."
 
 
@@ -148,7 +149,7 @@ def _on_gloo(views: Mapping[int, View]) -> bool:
 
 
 def _in_training(view: View) -> bool:
-    return any(frame[2] in _TRAINING for frame in view["stack"])
+    return any(name in _TRAINING or path.endswith(_LIGHTNING_LOOP) for path, _, name, _ in view["stack"])
 
 
 def _sides(views: Mapping[int, View]) -> list[list[int]]:

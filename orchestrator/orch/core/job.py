@@ -14,10 +14,12 @@ every step, whatever the order of events:
 from dataclasses import asdict, replace
 from typing import Any
 
+from orch_agent.messages import Stopping
+
 from . import restart
 from .attempt import NEVER, AttemptMachine, Phase
 from .cause import HUNG, Cause
-from .events import BadNode, Cancel, Command, Condemn, Event, Force, NodeEvent, Note, Open, Tick
+from .events import BadNode, Cancel, Command, Condemn, Event, Force, Heard, NodeEvent, Note, Open, Tick
 from .hosts import Host
 from .plan import Launch, Plan, host_to_json
 from .text import count, duration
@@ -75,7 +77,9 @@ class Job:
                 self._end_early(Cause("timeout", HUNG, limit, next_step="Raise timeout if it needs longer."), now)
             attempt.tick(now)
         elif event.attempt == attempt.plan.attempt:
-            if isinstance(event, NodeEvent):
+            if self._is_from_slurm(event):
+                self._end_early(Cause("cancelled", 143, "cancelled by Slurm (scancel, time limit or pre-emption)"), now)
+            elif isinstance(event, NodeEvent):
                 attempt.handle(event, now)
             elif isinstance(event, Condemn) and attempt.phase <= Phase.RUN:
                 attempt.stop(now, event.cause)
@@ -110,6 +114,10 @@ class Job:
         self.attempt = AttemptMachine(plan, now, self._out)
         self.attempt.adopt(master, cause, now)
         return self._commands()
+
+    def _is_from_slurm(self, event: Event) -> bool:
+        message = event.message if isinstance(event, Heard) else None
+        return self.launch.slurm and isinstance(message, Stopping) and message.signalled
 
     def _commands(self) -> list[Command]:
         commands = self._out[:]

@@ -11,6 +11,7 @@ three are kept.
 import os
 import shutil
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ _PART_BITS = 32
 _KEPT = 3
 _OPEN_FILES = 64
 _SCAN = 50_000  # records that one read looks at
+_REST = 5.0  # after a failed write, so that output does not take the room that the state file needs
 NOBODY = -1  # the rank of orch's own marks
 
 
@@ -66,6 +68,7 @@ class LogWriter:
         self._folder = folder
         self._limit = limit
         self._part = 0
+        self._resting = 0.0
         self._ends: dict[str, int] = {}
         self._size = 0
         self._files: dict[str, int] = {}
@@ -91,11 +94,15 @@ class LogWriter:
         if chunk.rank in self._lost:
             data = f"[orch: gap: {size(self._lost[chunk.rank])} could not be stored]\n".encode() + data
         position, index = self._ends.get(name, 0), self._ends.get("index", 0)
+        if time.monotonic() < self._resting:
+            self._lost[chunk.rank] = self._lost.get(chunk.rank, 0) + len(chunk.data)
+            return
         try:
             self._put(name, position, data)
             self._put("index", index, _RECORD.pack(node, chunk.seq, chunk.rank, chunk.stream, position, len(data)))
         except OSError as error:
             self.problem = error.strerror or "it cannot be written"
+            self._resting = time.monotonic() + _REST
             self._lost[chunk.rank] = self._lost.get(chunk.rank, 0) + len(chunk.data)
             with suppress(OSError, KeyError):
                 os.ftruncate(self._files[name], position)

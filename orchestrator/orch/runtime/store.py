@@ -1,5 +1,6 @@
 """The job folders under $ORCH_HOME. Plain files, one writer each, because homes are often on NFS. See docs/store.md."""
 
+import errno
 import fcntl
 import json
 import os
@@ -20,7 +21,7 @@ from orch.core.text import InputError
 FORMAT = 1
 JOB_ID = re.compile(r"[0-9a-f]{12}")
 
-_RESERVE = 64 << 10
+_RESERVE = 128 << 10
 _SHAPE: dict[str, Any] = {
     "id": str,
     "name": str,
@@ -87,7 +88,7 @@ class JobFolder:
     def create(self) -> None:
         self.path.mkdir(mode=0o700, exist_ok=True)
         self.own()
-        write_private(self.path / "reserve", bytes(_RESERVE))  # room for the verdict on a disk that fills up
+        write_private(self.path / "reserve", bytes(_RESERVE))  # room for the state on a disk that fills up
 
     def own(self) -> bool:
         self._lock = take_lock(self.path / "lock")
@@ -108,10 +109,17 @@ class JobFolder:
             return None
 
     def write_state(self, report: Report, resume: dict[str, Any] | None) -> None:
+        reserve = self.path / "reserve"
+        while True:
+            try:
+                self.write("state", {"format": FORMAT, "saved": time.time(), "report": report, "resume": resume})
+                break
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not (left := reserve.stat().st_size):
+                    raise
+                os.truncate(reserve, max(left - 8192, 0))
         if report["state"] in FINISHED:
-            (self.path / "reserve").unlink(missing_ok=True)
-        self.write("state", {"format": FORMAT, "saved": time.time(), "report": report, "resume": resume})
-        if report["state"] in FINISHED:
+            reserve.unlink(missing_ok=True)
             (self.path / "launch.json").unlink(missing_ok=True)  # it holds the environment
 
     def read_state(self) -> dict[str, Any]:

@@ -127,10 +127,13 @@ class Watchdog:
             return
         if kill:
             await asyncio.sleep(1.5)  # for a beat from every node, in case progress has just been made
-        entries = await self._ask_stacks(last_resort=kill) if watch.progressed == since else []
         if watch.progressed != since:
             return
-        cause = stall.describe(entries, watch.waiting, self._plan.host_of, len(watch.exited), now - since)
+        waiting, exited = watch.waiting, len(watch.exited)
+        entries = await self._ask_stacks(last_resort=kill)
+        if watch.progressed != since and not kill:
+            return
+        cause = stall.describe(entries, waiting, self._plan.host_of, exited, now - since)
         if finding := watch.deadlock(time.monotonic()):
             cause = replace(cause, ranks=finding.cause.ranks, hosts=finding.cause.hosts)
             cause = replace(cause, message=f"no progress for {duration(round(now - since))}; {finding.cause.message}")

@@ -1,0 +1,128 @@
+"""The real coordinator against simulated nodes of 8 ranks: python benchmarks/scale.py [NODES...]
+
+The nodes speak the real protocol over in-memory channels, in the coordinator's process, so their cost is counted too.
+"""
+
+import asyncio
+import json
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from orch.cli.main import tune_collector
+from orch.core import hosts
+from orch.core.spec import JobSpec
+from orch.runtime import submission
+from orch.runtime.runner import Runner
+from orch.runtime.store import Home
+from orch.transport.channel import Channel
+from orch_agent import messages as m
+from orch_agent import wire
+
+RECORDING = json.loads((Path(__file__).parent.parent / "tests/recordings/deepspeed-uneven.json").read_text())
+FRAMES = "Traceback (most recent call last):\n" + '  File "train.py", line 9, in step\n    step()\n' * 10
+
+
+class Node(Channel):
+    def __init__(self):
+        super().__init__()
+        self.decoder, self.running, self.serial, self.world = wire.Decoder(), [], 0, 0
+
+    def say(self, *messages):
+        asyncio.get_running_loop().call_soon(self.feed, b"".join(map(wire.encode, messages)))
+
+    def write(self, data):
+        for order in self.decoder.feed(data):
+            if isinstance(order, m.Attach):
+                self.say(m.Hello(order.version, order.attempt, order.epoch))
+                self.beat()
+            elif isinstance(order, m.Prepare):
+                self.say(m.Prepared("/", ["198.18.0.1"], 1234, "word"))
+            elif isinstance(order, m.Reach):
+                self.say(m.Reached(order.addresses[:1]))
+            elif isinstance(order, m.Start):
+                self.running, self.world = [rank for rank, *_ in order.ranks], order.world_size
+                self.say(m.Started(self.running))
+            elif isinstance(order, m.AskStacks):
+                stack = {"state": "S", "seen": True, "threads": [["MainThread", RECORDING[0]["stack"]]]}
+                self.say(m.Stacks(order.request, [{"rank": rank, **stack} for rank in self.running]))
+            elif isinstance(order, m.Stop):
+                self.say(*(m.Outcome(rank, True, -15, True) for rank in self.running), m.Empty([]), m.Drained())
+            elif isinstance(order, m.Release):
+                self.close()
+
+    def close(self):
+        self.feed_end()
+
+    def beat(self):
+        if not self.ended.is_set():
+            pulses = [[rank, m.RECORDED, 9, self.serial, bool(self.serial)] for rank in self.running]
+            self.say(m.Beat(time.monotonic(), time.time(), pulses, {}, False))
+            asyncio.get_running_loop().call_later(0.3 if self.serial else 1, self.beat)
+
+    def storm(self):
+        """Every rank fails, and the one with the real error is heard last."""
+        for rank in self.running:
+            summary = (
+                "ValueError: real"
+                if rank == self.world - 1
+                else f"RuntimeError: gloo: Connection closed by peer {rank}"
+            )
+            error = {"summary": summary, "traceback": FRAMES + summary, "told": False}
+            self.say(m.Outcome(rank, True, 1, False, error["traceback"], error, {"0": 9}))
+        self.running = []
+
+    def deadlock(self):
+        self.serial = 1
+        for rank in self.running:
+            view = RECORDING[-(rank == self.world - 1)]
+            self.say(m.Snapshot(rank, 1, view | {"groups": {name: [[0, self.world, 1]] for name in view["groups"]}}))
+
+
+async def drive(size, trouble):
+    nodes = []
+
+    async def dial(host, python):
+        nodes.append(Node())
+        return nodes[-1]
+
+    baseline = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        launch = submission.resolve(JobSpec(script="train.py"), hosts.parse(f"n[1-{size}] slots=8", "").hosts, {})
+        home = Home(Path(folder))
+        home.create()
+        home.job(launch.id).create()
+        runner = Runner(launch, home, dial)
+        runner.begin(launch)
+        running = asyncio.create_task(runner.run())
+        while runner.job.state != "running":
+            await asyncio.sleep(0.001)
+        struck, cpu = time.monotonic(), time.process_time()
+        for node in nodes:
+            getattr(node, trouble)()
+        report = await running
+        ended, cpu = time.monotonic(), time.process_time() - cpu
+    assert report["cause"]["ranks"] == [size * 8 - 1], report["cause"]["message"]
+    memory = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - baseline) / 1000
+    return struck - began, ended - struck, cpu, memory
+
+
+def measure(size, trouble):
+    tune_collector()
+    JobSpec(script="warm")
+    return asyncio.run(drive(size, trouble))
+
+
+if __name__ == "__main__":
+    for size in map(int, sys.argv[1:] or [200, 2000]):
+        for trouble in ("storm", "deadlock"):
+            with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
+                runs = pool.starmap(measure, [(size, trouble)] * 3, 1)
+            start, end, cpu, memory = (sorted(column)[1] for column in zip(*runs, strict=True))
+            print(
+                f"{size:5} nodes  start {start:.2f} s  {trouble:8} {end:.2f} s ({cpu:.2f} s of CPU)  memory +{memory:.0f} MB"
+            )

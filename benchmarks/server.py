@@ -1,0 +1,85 @@
+"""A busy server beside an idle, empty one: python benchmarks/server.py
+
+The busy one has 10,000 stored jobs and 50 open log streams on a job that prints 40 lines a second.
+"""
+
+import json
+import socket
+import time
+from statistics import median
+
+import _lab  # noqa: F401
+from lab.server import CONTROL, Server, in_network
+from lab.site import Site
+
+
+def store_jobs(site, model, number):
+    state = json.loads((site.folder(model) / "state.json").read_text())
+    for index in range(number):
+        state["report"] |= {"id": f"{index:012x}", "created": index}
+        site.folder(state["report"]["id"]).mkdir()
+        (site.folder(state["report"]["id"]) / "state.json").write_text(json.dumps(state))
+
+
+def ask(connection, method, route):
+    """A bare client, whose own cost would otherwise hide the server's."""
+    connection.sendall(
+        f"{method} /api/v1{route} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {CONTROL}\r\n\r\n".encode()
+    )
+    reply = connection.recv(1 << 20)
+    head, _, body = reply.partition(b"\r\n\r\n")
+    while b"content-length" in head and len(body) < int(head.partition(b"content-length: ")[2].split()[0]):
+        body += connection.recv(1 << 20)
+    return body
+
+
+def connect(site):
+    return in_network(site, lambda: socket.create_connection(("127.0.0.1", 8470)))
+
+
+def time_list(site):
+    connection, times = connect(site), []
+    for _ in range(200):
+        began = time.perf_counter()
+        ask(connection, "GET", "/jobs")
+        times.append(time.perf_counter() - began)
+        time.sleep(0.005)
+    return times
+
+
+def time_stop(server):
+    job = server.submit()
+    server.wait(job, ["running"])
+    time.sleep(0.5)
+    connection = connect(server.site)
+    began = time.perf_counter()
+    ask(connection, "POST", f"/jobs/{job}/cancel")
+    while json.loads(ask(connection, "GET", f"/jobs/{job}"))["state"] != "cancelled":
+        time.sleep(0.002)
+    return time.perf_counter() - began
+
+
+with Site(2) as quiet, Site(2) as busy:
+    servers = {"idle": Server(quiet), "busy": Server(busy)}
+    for site in (quiet, busy):
+        site.job("time.sleep(600)")
+    busy.job("while True: print('a line of output'); time.sleep(0.1)", file="chatty.yaml")
+    busy.job("pass", file="short.yaml")
+    store_jobs(busy, servers["busy"].wait(servers["busy"].submit("short.yaml"))["id"], 10_000)
+    chatty = servers["busy"].submit("chatty.yaml")
+    assert servers["busy"].get("/jobs").json()["total"] == 10_002
+    streams = [connect(busy) for _ in range(50)]
+    for stream in streams:
+        ask(stream, "GET", f"/jobs/{chatty}/logs?follow=true")
+    time.sleep(2)
+    lists, stops = ({name: [] for name in servers} for _ in range(2))
+    for _ in range(3):
+        for name, server in servers.items():
+            lists[name] += time_list(server.site)
+    for _ in range(9):
+        for name, server in servers.items():
+            stops[name].append(time_stop(server))
+    assert all(b"a line of output" in stream.recv(1 << 20) for stream in streams)
+for title, times in (("job list", lists), ("stop", stops)):
+    idle, loaded = (median(times[name]) * 1000 for name in servers)
+    print(f"{title:9} idle {idle:.2f} ms  busy {loaded:.2f} ms  ratio {loaded / idle:.2f}")

@@ -1,0 +1,112 @@
+"""`orch submit --slurm` under a real Slurm, started on the test hosts."""
+
+import os
+
+import pytest
+
+from lab.cluster import wait_for
+
+CONFIG = """\
+ClusterName=lab
+SlurmctldHost=head
+SlurmUser=root
+MpiDefault=none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+SlurmdParameters=config_overrides
+StateSaveLocation=/run/state
+SlurmdSpoolDir=/run/spool
+SlurmctldLogFile={home}/slurmctld.log
+SlurmdLogFile={home}/slurmd.%n.log
+MailProg=/bin/true
+ReturnToService=2
+SchedulerParameters=batch_sched_delay=0
+GresTypes=gpu
+NodeName=n[1-2] CPUs=2 Gres=gpu:3 State=UNKNOWN
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+DAEMONS = ["munged", "slurmctld", "slurmd -D", "slurmstepd", "slurmscriptd"]
+
+
+class Slurm:
+    def __init__(self, site):
+        self.site = site
+        self.env = {"SLURM_CONF": str(site.write("slurm/slurm.conf", CONFIG.format(home=site.home)))}
+        site.write("slurm/gres.conf", "Name=gpu File=/dev/shm/gpu[0-2]\n")
+        site.write("slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\n")
+        key = site.write("slurm/munge.key", os.urandom(64).hex(), 0o600)
+        for host in site.hosts:
+            site.shell(
+                host, "mkdir /run/munge /run/state /run/spool; for n in 0 1 2; do mknod /dev/shm/gpu$n c 1 3; done"
+            )
+            site.shell(host, f"munged --force --key-file {key} --log-file /run/munge/log --seed-file /run/munge/seed")
+            site.start("slurmctld" if host == "head" else "slurmd", "-D", host=host, env=self.env)
+        assert wait_for(lambda: self.run("sinfo -h -t idle -o %D || true").strip() == "2", step=0.3)
+
+    def run(self, script):
+        return self.site.shell("head", script, self.env)
+
+    def submit(self):
+        self.site.write("job.sbatch", "#!/bin/sh\nexec orch submit --slurm job.yaml --report report.json\n")
+        self.job = self.run("sbatch --parsable -N2 --gres=gpu:2 -o job.out job.sbatch").strip()
+
+    def finish(self):
+        assert wait_for(lambda: not self.run(f"squeue -h -j {self.job}"), 90, 0.3), self.output
+        self.site.assert_empty(ignore=DAEMONS)
+        return self.run(f"scontrol show job {self.job}")
+
+    @property
+    def output(self):
+        return (self.site.home / "job.out").read_text()
+
+
+@pytest.fixture
+def slurm(site, tool):
+    for program in ("slurmctld", "slurmd", "munged"):
+        tool(program)
+    (site.home / ".ssh/authorized_keys").unlink()
+    return Slurm(site)
+
+
+def test_success_with_the_allocations_devices_and_the_preemption_signal(site, slurm):
+    slurm.run("sbatch -w n2 -n1 --gres=gpu:1 -o /dev/null --wrap 'sleep 600'")  # it takes GPU 0 of n2
+    assert wait_for(lambda: site.find("n2", "sleep 600"))
+    site.job(
+        "signal.signal(signal.SIGUSR1, lambda *_: print('pre-empted'))\nprint('x' * 300_000)\ncheck_in()\nwait_for()"
+    )
+    slurm.submit()
+    site.wait_started()
+    assert wait_for(lambda: "ranks running" in slurm.output)
+    for times, flags in ((4, "--batch"), (8, "")):
+        slurm.run(f"scancel {flags} --signal=USR1 {slurm.job}")
+        assert wait_for(lambda times=times: slurm.output.count("pre-empted") >= times), slurm.output[-2000:]
+    slurm.run(f"scancel {int(slurm.job) - 1}")
+    site.go()
+    assert "JobState=COMPLETED" in slurm.finish()
+    assert slurm.output.count("pre-empted") == 8 and slurm.output.count("x" * 300_000 + "\n") == 4
+    devices = [record["env"]["CUDA_VISIBLE_DEVICES"] for _, record in sorted(site.records().items())]
+    assert devices == ["0,1", "0,1", "1,2", "1,2"]
+
+
+def test_a_crash(site, slurm):
+    site.job(program="rank.py", args=["escapee"])
+    slurm.submit()
+    site.wait_started()
+    site.go("raise")
+    assert "ExitCode=1:0" in slurm.finish()
+    assert (site.cause["kind"], site.cause["ranks"]) == ("exception", [3])
+    assert [node["cleanup"] for node in site.report["nodes"]] == ["confirmed"] * 2
+
+
+@pytest.mark.parametrize("part", ["escapee", "checkpoint"])
+def test_scancel(site, slurm, part):
+    site.job(program="rank.py", args=[part], grace=10)
+    slurm.submit()
+    site.wait_started()
+    slurm.run(f"scancel {slurm.job}")
+    assert "JobState=CANCELLED" in slurm.finish()
+    assert (site.report["state"], site.report["exit_code"]) == ("cancelled", 143), slurm.output
+    assert [node["cleanup"] for node in site.report["nodes"]] == ["confirmed"] * 2, slurm.output
+    assert part != "checkpoint" or len(list(site.home.glob("checkpoint.*"))) == 4

@@ -1,0 +1,251 @@
+"""Rounds of two random faults against a real job, beside a bystander. A seed fixes a round's choices and delays."""
+
+import random
+import re
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from .cluster import wait_for
+from .server import FINISHED, Server
+
+LEASE, GRACE, BOUND = 5, 1, 75
+
+ROLES = ["rank", "agent", "guardian", "link", "sshd", "coordinator"]
+FAULTS = [f"{verb} {role}" for verb in ("kill", "freeze") for role in ROLES] + ["pull cable", "flood logs", "fill disk"]
+HARMLESS = {"freeze guardian", "flood logs", "fill disk"}
+HARMLESS_ONCE_RUNNING = {"freeze link"}
+PHASES = ["launch", "running", "stopping"]
+
+RANK = """
+part, ending = sys.argv[1:]
+if part == "stubborn": signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if part == "escapee": subprocess.run(["sh", "-c", "setsid env -i sleep 601 &"])
+if part == "workers": subprocess.Popen(["sleep", "601"])
+writes = os.open("writes", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+check_in()
+while not os.path.exists("go") or (attempt == 1 and ending != "succeed" and not (last and ending == "crash")):
+    os.write(writes, b"%d" % attempt)
+    os.write(1, b"tick\\n" * (20000 if os.path.exists("flood") else 1))
+    time.sleep(0.05)
+if attempt == 1 and ending == "crash": raise RuntimeError("staged")
+Path(f"done.{attempt}.{rank}").touch()
+"""
+
+
+class Arena:
+    """Three hosts. The victim runs on n1 and n2, and the bystander on n1 and n3."""
+
+    def __init__(self, site):
+        self.site = site
+        site.shell("head", "mount -t tmpfs -o size=24m tmpfs /mnt")
+        site.hostfile({"n1": 1, "n3": 1}, "bystanders")
+        site.job("wait_for('never')", file="bystander.yaml", node_timeout="10m", hang={"warn_after": None})
+        self.bystander = site.start("orch", "submit", "bystanders", "bystander.yaml").said("ranks running")
+        self.innocent = set(site.processes())
+        site.hostfile({"n1": 2, "n2": 2})
+
+    def play(self, seed):
+        """The round's description. Raises AssertionError on a violation."""
+        round_ = Round(self, seed)
+        try:
+            round_.play()
+            assert self.bystander.running and self.innocent <= set(self.site.processes()), "the bystander was hurt"
+        except AssertionError as error:
+            raise AssertionError(f"{round_}: {error}\n{round_.transcript()}") from error
+        finally:
+            round_.tidy()
+        return round_
+
+
+class Round:
+    def __init__(self, arena, seed):
+        self.arena, self.site, self.seed = arena, arena.site, seed
+        chance = self.chance = random.Random(seed)
+        self.served = chance.random() < 0.3
+        self.ending = chance.choice(["succeed", "crash", "cancel"])
+        self.part = chance.choice(["plain", "stubborn", "escapee", "workers"])
+        self.restarts = int(chance.random() < 0.25)
+        self.transport = chance.choice(["asyncssh", "openssh"])
+        self.plan = [(chance.choice(PHASES), chance.choice(FAULTS), chance.choice(["n1", "n2"])) for _ in range(2)]
+        self.struck, self.undo = [], []
+        self.killed_ranks = set()
+        self.command = self.server = self.report = None
+
+    def __str__(self):
+        mode = "server" if self.served else "attached"
+        return f"seed {self.seed} ({mode}, {self.transport}, {self.part}, {self.ending}, restarts {self.restarts}) {self.struck}"
+
+    def transcript(self):
+        said = (self.server.command if self.server else self.command).err
+        return f"{said[-1500:]}\n{self.report and (self.report['cause'], self.report['nodes'])}\n{self.theirs()}"
+
+    def theirs(self, *hosts):
+        found = self.site.processes(*hosts).items()
+        return {pid: (host, name, line[-60:]) for pid, (host, name, line) in found if pid not in self.arena.innocent}
+
+    def play(self):
+        self.submit()
+        for phase in PHASES:
+            if phase == "running":
+                self.wait(lambda: len(self.site.records()) == 4 or self.over(), "the launch hangs")
+            if phase == "stopping":
+                self.end()
+            for _, fault, host in (entry for entry in self.plan if entry[0] == phase):
+                time.sleep(self.chance.uniform(0, {"launch": 0.9, "running": 0.4, "stopping": 0.1}[phase]))
+                if self.strike(fault, host):
+                    self.struck.append((phase, fault, host))
+        self.wait(self.over, "the job hangs")
+        self.judge()
+
+    def submit(self):
+        site = self.site
+        settings = {"restart": {"max": self.restarts, "backoff": 0}, "ssh": {"transport": self.transport}}
+        settings |= {"node_timeout": LEASE, "grace": GRACE, "start_timeout": 20, "hang": {"kill_after": 6}}
+        site.job(RANK, args=[self.part, self.ending], setup="sleep 0.2", **settings)
+        if self.served:
+            self.server = Server(site, env={"ORCH_HOME": "/mnt/orch"})
+            self.job = self.server.submit()
+        else:
+            self.command = site.submit(env={"ORCH_HOME": "/mnt/orch"}, stdout=subprocess.DEVNULL)
+
+    def wait(self, condition, complaint):
+        def step():
+            for entry in [entry for entry in self.undo if entry[0] <= time.monotonic()]:
+                self.undo.remove(entry)
+                entry[1]()
+            return condition()
+
+        assert wait_for(step, BOUND, 0.05), complaint
+
+    def later(self, most, action, coordinator=False):
+        self.undo.append((time.monotonic() + self.chance.uniform(0.1, most), action, coordinator))
+
+    @property
+    def coordinator_away(self):
+        return any(entry[2] for entry in self.undo)
+
+    def over(self):
+        if not self.served:
+            return not self.command.running
+        if not self.coordinator_away:
+            self.report = self.server.report(self.job)
+        return bool(self.report) and self.report["state"] in FINISHED
+
+    def end(self):
+        if self.ending != "cancel":
+            self.site.go()
+        elif self.served:
+            self.wait(lambda: not self.coordinator_away, "the server stays away")
+            self.server.post(f"/jobs/{self.job}/cancel")
+        elif self.command.running:
+            with suppress(OSError, ValueError):
+                self.command.signal(signal.SIGINT)
+
+    def strike(self, fault, host):
+        """False if there was nothing to hit at that moment."""
+        site = self.site
+        verb, role = fault.split()
+        if fault == "pull cable":
+            site.unplug(host)
+            self.later(self.chance.choice([2, 8, 1000]), lambda: site.plug(host))
+        elif fault == "flood logs":
+            site.go(name="flood")
+        elif fault == "fill disk":
+            site.shell("head", "cat /dev/zero > /mnt/filler || true")
+        elif role == "coordinator":
+            return self.strike_coordinator(verb)
+        else:
+            pids = sorted(set(site.find(host, "job.py" if role == "rank" else role)) - self.arena.innocent)
+            if not pids:
+                return False
+            pid = self.chance.choice(pids)
+            if fault == "kill rank":
+                with suppress(OSError, ValueError):
+                    environment = Path(f"/proc/{pid}/environ").read_text()
+                    self.killed_ranks.add(int(f"\0{environment}".partition("\0RANK=")[2].partition("\0")[0]))
+            site.kill(pid, signal.SIGKILL if verb == "kill" else signal.SIGSTOP)
+        return True
+
+    def strike_coordinator(self, verb):
+        command = self.server.command if self.served else self.command
+        if self.coordinator_away or not command.running:
+            return False
+        try:
+            command.signal(signal.SIGKILL if verb == "kill" else signal.SIGSTOP)
+        except (OSError, ValueError):
+            return False
+        if verb == "freeze":
+            self.later(LEASE + 2, lambda: command.running and command.signal(signal.SIGCONT), coordinator=True)
+        elif self.served:
+            command.finish()
+            self.later(LEASE + 2, self.server.start, coordinator=True)
+        return True
+
+    def judge(self):
+        site = self.site
+        faults = {fault for _, fault, _ in self.struck}
+        if not self.served and (site.home / "report.json").exists():
+            self.report = site.report
+        if not self.served and self.command.status != -signal.SIGKILL:
+            assert self.report and self.report["exit_code"] == self.command.status, f"status {self.command.status}"
+        assert self.report or "kill coordinator" in faults
+        if self.report:
+            for node in self.report["nodes"]:
+                ranks = [
+                    entry for entry in self.theirs(node["host"]).values() if "job.py" in entry[2] or "601" in entry[2]
+                ]
+                assert node["cleanup"] != "confirmed" or not ranks, f"{node['host']} was said to be clean"
+            self.judge_verdict(faults)
+        writes = (site.home / "writes").read_text() if (site.home / "writes").exists() else ""
+        assert "1" not in writes.lstrip("1"), "two attempts ran at once"
+        assert not re.search("(?m)^Traceback", (self.server.command if self.served else self.command).err)
+
+        def left():
+            # sshd's own processes are not the job's: behind a cut cable they last until TCP gives up.
+            return [entry for entry in self.theirs().values() if entry[1] != "sshd" and "orch server" not in entry[2]]
+
+        self.wait(lambda: not left(), "processes are left")
+
+    def judge_verdict(self, faults):
+        cause, attempt = self.report["cause"], self.report["attempts"]
+        kind = cause and cause["kind"]
+        harmful = [
+            (fault, host)
+            for phase, fault, host in self.struck
+            if fault not in HARMLESS and (fault not in HARMLESS_ONCE_RUNNING or phase == "launch" or self.restarts)
+        ]
+        if kind is None:
+            assert len(list(self.site.home.glob(f"done.{attempt}.*"))) == 4, "success, but a rank did not finish"
+        elif kind in ("node_lost", "launch"):
+            hit = {host for fault, host in harmful if "rank" not in fault}
+            # A peer cannot reach a master that is cut off or dead.
+            everyone = any("coordinator" in fault for fault in faults) or ("n1" in hit and kind == "launch")
+            assert everyone or set(cause["hosts"]) <= hit, "a sound host was blamed"
+        else:
+            true = {
+                "exception": self.ending == "crash" and cause["ranks"] == [3],
+                "cancelled": self.ending == "cancel",
+                "signal": "kill rank" in faults and (set(cause["ranks"]) <= self.killed_ranks or not self.killed_ranks),
+                "stall": "freeze rank" in faults,
+            }
+            assert true.get(kind), "the verdict is false"
+        if not harmful:
+            expected = {"succeed": None, "crash": None if self.restarts else "exception", "cancel": "cancelled"}
+            assert kind == expected[self.ending], "a healthy job was disturbed"
+
+    def tidy(self):
+        site = self.site
+        for node in site.nodes:
+            site.plug(node)
+        for pid in self.theirs():
+            site.kill(pid)
+        wait_for(lambda: not self.theirs(), 10)
+        shutil.rmtree(site.path("head", "/mnt/orch"), ignore_errors=True)
+        site.path("head", "/mnt/filler").unlink(missing_ok=True)
+        for pattern in ("go", "flood", "writes", "report.json", "started.*", "done.*"):
+            for path in site.home.glob(pattern):
+                path.unlink()

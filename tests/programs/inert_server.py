@@ -1,0 +1,38 @@
+"""A server whose transport connects to nothing and whose jobs can start nothing, for fuzzing the API."""
+
+import asyncio
+from pathlib import Path
+
+from orch.core import hosts
+from orch.core.pool import Request
+from orch.core.spec import JobSpec, Notify
+from orch.runtime import sockets
+from orch.runtime.service import Service
+from orch.runtime.store import Home
+from orch.transport.channel import DialError
+from orch.web import access, app
+
+
+async def nowhere(host, python):
+    raise DialError("this server connects to nothing")
+
+
+class Inert(Service):
+    async def submit(self, spec, request, environ, folder):
+        return await super().submit(
+            spec.model_copy(update={"notify": Notify(), "sync": False}), request, environ, folder
+        )
+
+
+async def main():
+    home = Home(Path("inert"))
+    home.create()
+    service = Inert(home, hosts.parse("a slots=2\nb slots=2", "pool").hosts, print, dial=nowhere)
+    server = app.Server(app.create(service, access.Tokens("control-token", "read")), sockets.listen_tcp(":8470", False))
+    report = await service.submit(JobSpec(script="x.py"), Request(nodes=1), {}, None)
+    print("ready", report["id"], flush=True)
+    await asyncio.sleep(600)
+    await server.finish_requests(0)
+
+
+asyncio.run(main())

@@ -1,0 +1,89 @@
+import itertools
+
+import pytest
+
+from orch.core import blame, restart, straggler
+from orch.core.cause import Cause
+from orch.core.hosts import Host
+from orch.core.spec import Restart
+from orch_agent.messages import Outcome
+
+HOSTS = {0: "n1", 1: "n1", 2: "n2", 3: "n2"}
+GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"
+NCCL = "torch.distributed.DistBackendError: NCCL error in: ProcessGroupNCCL.cpp, remote process exited"
+
+
+def raised(rank, summary, told=False, **fields):
+    traceback = f'Traceback (most recent call last):\n  File "t.py", line 1, in <module>\n{summary}\n'
+    return Outcome(rank, True, 1, told, error={"summary": summary, "traceback": traceback, "told": told}, **fields)
+
+
+def verdicts(*evidence):
+    """The verdict for every order of arrival."""
+    found = set()
+    for order in itertools.permutations(evidence):
+        failures = [item for item in order if isinstance(item, blame.Loss) or blame.has_failed(item)]
+        cause = blame.verdict(failures, {item.rank: item for item in order if isinstance(item, Outcome)}, HOSTS)
+        found.add((cause.kind, tuple(cause.ranks), cause.exit_code, cause.certain))
+    return found
+
+
+@pytest.mark.parametrize("error", [GLOO, NCCL])
+@pytest.mark.parametrize(
+    ("cause", "expected"),
+    [
+        (raised(3, "ValueError: x"), ("exception", (3,), 1, True)),
+        (raised(3, "ConnectionResetError: [Errno 104] Connection reset by peer"), ("exception", (3,), 1, True)),
+        (raised(3, "torch.OutOfMemoryError: CUDA out of memory"), ("oom", (3,), 1, True)),
+        (raised(3, "ValueError: x")._replace(status=-15, told=True), ("exception", (3,), 1, True)),
+        (Outcome(3, True, -9, False), ("signal", (3,), 137, True)),
+        (Outcome(3, True, -9, False, oom="cgroup"), ("oom", (3,), 137, True)),
+        (Outcome(3, True, -9, False, oom="node"), ("oom", (3,), 137, False)),
+        (Outcome(3, True, 7, False), ("exit", (3,), 7, True)),
+        (Outcome(3, True, 0, False, issued={"0": 4}), ("exit", (3,), 1, True)),
+        (Outcome(3, True, 0, False), ("exit", (3,), 1, False)),
+        (Outcome(3, True, -15, True, issued={"0": 4}, left=True), ("exit", (3,), 1, True)),
+        (blame.Loss("n2", [2, 3], "silent", False), ("node_lost", (2, 3), 255, True)),
+    ],
+)
+def test_victims_and_our_own_kills_never_hide_the_cause(error, cause, expected):
+    stopped = raised(1, "KeyboardInterrupt", told=True)
+    assert verdicts(raised(0, error, issued={"0": 5}), stopped, cause) == {expected}
+
+
+def test_a_rank_that_finished_early_is_not_blamed_for_anothers_exception():
+    early = Outcome(3, True, 0, False, issued={"0": 4})
+    assert verdicts(early, raised(0, "ValueError: x", issued={"0": 5})) == {("exception", (0,), 1, True)}
+
+
+def test_connection_errors_alone_are_said_to_be_unsure():
+    assert verdicts(raised(0, GLOO)) == {("exception", (0,), 1, False)}
+
+
+def test_a_traceback_that_was_logged_and_survived_is_not_the_cause():
+    tail = "Traceback (most recent call last):\n  File x\nValueError: retrying\nstep 9\n"
+    assert verdicts(Outcome(0, True, 2, False, tail=tail)) == {("exit", (0,), 2, True)}
+
+
+def decide(collectives=(0, 0, 0), kind="exception", unkillable=(), spares=()):
+    cause = Cause(kind, 1, "m", [0], ["n1", "n2"], "Traceback: same")
+    history = [restart.Attempt(n, [], cause, done, 5) for n, done in enumerate(collectives, 1)]
+    hosts = [Host("n1", range(2)), Host("n2", range(2))]
+    return [host.name for host in restart.decide(Restart(max=5), history, hosts, spares, set(), set(unkillable)).hosts]
+
+
+def test_restart_decisions():
+    assert decide((0, 0)) == decide((3, 6, 9)) == decide((5000,) * 3) == ["n1", "n2"]
+    assert decide((4, 4, 4)) == decide((0,), "launch") == decide((0,), "cancelled") == decide(range(6)) == []
+    assert decide((0,), unkillable=["n1"], spares=[Host("small", range(1))]) == []
+    assert decide((0,), unkillable=["n1"], spares=[Host("big", range(4))]) == ["big", "n2"]
+
+
+def test_only_a_rank_that_keeps_being_last_is_a_straggler():
+    def arrivals(lateness):
+        return {rank: {seq: seq + lateness(rank, seq) for seq in range(12)} for rank in range(3)}
+
+    assert straggler.find(arrivals(lambda rank, seq: 0.25 * (rank == 1))) == straggler.Straggler(1, 0.25, 12)
+    assert straggler.find(arrivals(lambda rank, seq: 0.25 * (rank == seq % 3))) is None
+    assert straggler.find(arrivals(lambda rank, seq: 0.9 * (rank == seq == 1))) is None
+    assert straggler.find(arrivals(lambda rank, seq: 0.005 * rank)) is None

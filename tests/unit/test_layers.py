@@ -1,0 +1,58 @@
+"""Imports run one way. See docs/architecture.md."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+
+from lab.site import REPOSITORY
+
+MAY_IMPORT = {
+    "core": set(),
+    "transport": {"core"},
+    "runtime": {"core", "transport"},
+    "compat": {"core", "runtime"},
+    "web": {"core", "transport", "runtime"},
+    "cli": {"core", "transport", "runtime", "compat", "web"},
+}
+IMPURE = {"asyncio", "os", "time", "socket", "subprocess", "threading", "random", "secrets", "datetime", "sys"}
+
+
+def imports(root, folder):
+    paths = list((REPOSITORY / root / folder).rglob("*.py"))
+    assert paths
+    for path in paths:
+        package = ".".join(path.relative_to(REPOSITORY / root).parts[:-1])
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((path.name, f"{module}.{alias.name}".split(".")) for alias in node.names)
+
+
+def test_layers_import_downwards():
+    for layer, allowed in MAY_IMPORT.items():
+        for file, name in imports("orchestrator", f"orch/{layer}"):
+            assert name[0] not in ("torch", "deepspeed"), file
+            assert name[0] != "orch" or name[1] in {layer, "__version__", *allowed}, (layer, file, name)
+
+
+def test_the_core_has_no_io_and_no_clock():
+    for file, name in imports("orchestrator", "orch/core"):
+        assert name[0] not in IMPURE and (name[0] != "orch_agent" or name[1] == "messages"), (file, name)
+
+
+def test_the_agent_uses_the_standard_library_alone_and_the_probe_only_itself():
+    for file, name in imports("agent", "orch_agent"):
+        assert name[0] in sys.stdlib_module_names or name[0] == "orch_agent", (file, name)
+    for file, name in imports("agent", "orch_agent/probe"):
+        assert name[0] != "orch_agent" or name[1] == "probe", (file, name)
+
+
+def test_a_launch_does_not_load_the_web_stack():
+    code = "import sys, orch.cli.commands, orch.cli.submit, orch.cli.foreground; print(*sys.modules)"
+    loaded = set(
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    )
+    assert "orch.runtime.runner" in loaded and not loaded & {"fastapi", "uvicorn", "httpx", "rich", "asyncssh", "torch"}
