@@ -1,13 +1,12 @@
-"""Random faults, two at a time: python benchmarks/chaos.py [--rounds 500] [--first SEED] [--workers 4]"""
+"""Random faults, two at a time: python -m benchmarks.chaos [--rounds 500] [--first SEED] [--workers 4]"""
 
 import argparse
 import multiprocessing
 import sys
 from collections import Counter
 
-import _lab  # noqa: F401
-from lab.chaos import Arena
-from lab.site import Site
+from tests.lab.chaos import Arena
+from tests.lab.site import Site
 
 
 def play(seeds):

@@ -1,4 +1,4 @@
-"""orch beside its peers on the same ssh hosts: python benchmarks/compare.py [launch] [output] [footprint]"""
+"""orch beside its peers on the same ssh hosts: python -m benchmarks.compare [launch] [output] [footprint]"""
 
 import argparse
 import os
@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from lab.site import Site
-from launchers import command, launch, time_to_clean
+from benchmarks.launchers import command, launch, time_to_clean
+from tests.lab.site import Site
 
 FLOOD = """
 import os, sys

@@ -1,9 +1,8 @@
-"""From the trouble to the launcher's exit, with 4 ranks on 2 hosts: python benchmarks/diagnosis.py"""
+"""From the trouble to the launcher's exit, with 4 ranks on 2 hosts: python -m benchmarks.diagnosis"""
 
 import time
 
-import _lab  # noqa: F401
-from lab.site import Site
+from tests.lab.site import Site
 
 for framework in ("ddp", "deepspeed"):
     for case in ("oom", "oom-lingers", "uneven", "uneven-exit"):

@@ -1,4 +1,4 @@
-"""Fourteen faults against each launcher, as a Markdown table: python benchmarks/gauntlet.py [LAUNCHER...]
+"""Fourteen faults against each launcher, as a Markdown table: python -m benchmarks.gauntlet [LAUNCHER...]
 
 A fault is survived when, within the limit, the launcher has exited with a truthful status and no process is left.
 """
@@ -7,9 +7,9 @@ import argparse
 import multiprocessing
 import time
 
-from lab.faults import FAULTS
-from lab.site import Site
-from launchers import launch, time_to_clean
+from benchmarks.launchers import launch, time_to_clean
+from tests.lab.faults import FAULTS
+from tests.lab.site import Site
 
 
 def attempt(launcher, name, limit):

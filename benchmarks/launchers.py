@@ -4,8 +4,7 @@ import shutil
 import sys
 import time
 
-import _lab  # noqa: F401
-from lab.cluster import PATH, wait_for
+from tests.lab.cluster import PATH, wait_for
 
 GRACE = 3
 

@@ -1,4 +1,4 @@
-"""What the probe adds to a training step: python benchmarks/probe.py
+"""What the probe adds to a training step: python -m benchmarks.probe
 
 Runs with and without it differ by more than 1% from noise alone. So this also measures the probe thread's own CPU
 time, which is an upper bound: the script can lose no more than that, even if the thread held the GIL throughout.
@@ -7,8 +7,7 @@ time, which is an upper bound: the script can lose no more than that, even if th
 import json
 from statistics import median
 
-import _lab  # noqa: F401
-from lab.site import Site
+from tests.lab.site import Site
 
 STEPS = """
 probe = [task for task in os.listdir("/proc/self/task") if int(task) != os.getpid()]  # before torch makes its own

@@ -1,4 +1,4 @@
-"""The real coordinator against simulated nodes of 8 ranks: python benchmarks/scale.py [NODES...]
+"""The real coordinator against simulated nodes of 8 ranks: python -m benchmarks.scale [NODES...]
 
 The nodes speak the real protocol over in-memory channels, in the coordinator's process, so their cost is counted too.
 """
@@ -123,6 +123,5 @@ if __name__ == "__main__":
             with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
                 runs = pool.starmap(measure, [(size, trouble)] * 3, 1)
             start, end, cpu, memory = (sorted(column)[1] for column in zip(*runs, strict=True))
-            print(
-                f"{size:5} nodes  start {start:.2f} s  {trouble:8} {end:.2f} s ({cpu:.2f} s of CPU)  memory +{memory:.0f} MB"
-            )
+            ending = f"{trouble:8} {end:.2f} s ({cpu:.2f} s of CPU)"
+            print(f"{size:5} nodes  start {start:.2f} s  {ending}  memory +{memory:.0f} MB")

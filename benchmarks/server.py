@@ -1,4 +1,4 @@
-"""A busy server beside an idle, empty one: python benchmarks/server.py
+"""A busy server beside an idle, empty one: python -m benchmarks.server
 
 The busy one has 10,000 stored jobs and 50 open log streams on a job that prints 40 lines a second.
 """
@@ -8,9 +8,8 @@ import socket
 import time
 from statistics import median
 
-import _lab  # noqa: F401
-from lab.server import CONTROL, Server, in_network
-from lab.site import Site
+from tests.lab.server import CONTROL, Server, in_network
+from tests.lab.site import Site
 
 
 def store_jobs(site, model, number):

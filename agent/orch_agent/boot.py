@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import sys
@@ -15,9 +16,8 @@ if TYPE_CHECKING:
 class Bundle:
     """An importer over {module name: source text or marshalled code}."""
 
-    def __init__(self, modules: dict[str, str | bytes], files: dict[str, str]) -> None:
+    def __init__(self, modules: dict[str, str | bytes]) -> None:
         self.modules = modules
-        self.files = files
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name not in self.modules:
@@ -38,8 +38,9 @@ class Bundle:
         exec(code, vars(module))
 
 
-def main(modules: dict[str, str | bytes], files: dict[str, str]) -> None:
-    sys.meta_path.insert(0, Bundle(modules, files))
+def main(modules: dict[str, str | bytes], files: dict[str, bytes]) -> None:
+    gc.set_threshold(20_000)  # or the imports below would spend their time collecting nothing
+    sys.meta_path.insert(0, Bundle(modules))
     from orch_agent import link
 
     os._exit(link.main(files))

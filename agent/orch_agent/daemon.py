@@ -26,7 +26,7 @@ _GATHER = 0.004  # a pause after a small read, so that unbuffered ranks cost one
 
 class Agent:
     def __init__(
-        self, attach: m.Attach, listener: socket.socket, guardian: socket.socket, probe_files: dict[str, str]
+        self, attach: m.Attach, listener: socket.socket, guardian: socket.socket, probe_files: dict[str, bytes]
     ) -> None:
         procs.become_supervisor(ownership.AGENT)
         self._attach = attach

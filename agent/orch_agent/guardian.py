@@ -14,7 +14,7 @@ from . import daemon, ownership, procs, reaper
 from .messages import GUARDIAN_SLACK, KILL_WAIT, Attach
 
 
-def main(attach: Attach, listener: socket.socket, probe_files: dict[str, str]) -> None:
+def main(attach: Attach, listener: socket.socket, probe_files: dict[str, bytes]) -> None:
     _detach()
     procs.become_supervisor(ownership.GUARDIAN)
     ownership.mark_self(attach.tag)

@@ -40,7 +40,7 @@ class Launcher:
         ranks: Ranks,
         monitor: Monitor,
         tag: int,
-        probe_files: dict[str, str],
+        probe_files: dict[str, bytes],
         state: Callable[[Message], None],
     ) -> None:
         self.usage = usage.Usage()

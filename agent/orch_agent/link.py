@@ -16,7 +16,7 @@ _CHUNK = 256 << 10
 _LAST_WORDS = 2.0  # seconds for the agent's final bytes to leave through a connection that may be dead
 
 
-def main(probe_files: dict[str, str]) -> int:
+def main(probe_files: dict[str, bytes]) -> int:
     prefix = _read_exactly(wire.PREFIX.size)
     frame = prefix + _read_exactly(sum(wire.PREFIX.unpack(prefix)))
     (first,) = wire.Decoder().feed(frame)
@@ -62,7 +62,7 @@ def _answer(message: Message) -> int:
     return 0
 
 
-def _start_guardian(attach: Attach, probe_files: dict[str, str]) -> int:
+def _start_guardian(attach: Attach, probe_files: dict[str, bytes]) -> int:
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             listener.bind(ownership.socket_name(attach.tag))

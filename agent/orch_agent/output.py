@@ -48,8 +48,8 @@ class Backlog:
         self._seq = 0
 
     @property
-    def full(self) -> bool:
-        return self._waiting_size >= BUFFER
+    def behind(self) -> bool:
+        return self._waiting_size >= WINDOW
 
     @property
     def all_sent(self) -> bool:
@@ -62,7 +62,7 @@ class Backlog:
 
     def shed(self) -> None:
         """Make room by dropping the oldest output. The gap is marked when sending resumes."""
-        while self.full:
+        while self._waiting_size >= BUFFER:
             rank, stream, data = self._pop()
             self._lost[rank, stream] = self._lost.get((rank, stream), 0) + len(data)
 

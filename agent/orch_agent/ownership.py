@@ -50,15 +50,15 @@ def _scratch_paths(tag: int) -> list[str]:
     return [f"{base}/orch-{os.getuid()}-{tag:x}" for base in bases]
 
 
-def make_scratch(tag: int, files: dict[str, str]) -> str:
+def make_scratch(tag: int, files: dict[str, bytes]) -> str:
     """A private folder holding `files`, or "" if no temporary folder has room."""
     for path in _scratch_paths(tag):
         try:
             os.mkdir(path, 0o700)
-            for name, text in files.items():
+            for name, data in files.items():
                 os.makedirs(os.path.dirname(f"{path}/{name}"), exist_ok=True)
-                with open(f"{path}/{name}", "w", encoding="utf-8") as file:
-                    file.write(text)
+                with open(f"{path}/{name}", "wb") as file:
+                    file.write(data)
         except OSError:
             continue
         return path

@@ -47,11 +47,11 @@ class Ranks:
             self._loop.watch(fd, partial(self._read, key))
 
     def regulate(self, coordinator_listens: bool) -> None:
-        """With a full buffer, ranks wait for a coordinator that is working it off, but never for an absent one."""
+        """Ranks that flood wait for a coordinator that is working the backlog off, but never for an absent one."""
         if not coordinator_listens:
             self.backlog.shed()
-        if self._paused != self.backlog.full:
-            self._paused = self.backlog.full
+        if self._paused != (coordinator_listens and self.backlog.behind):
+            self._paused = not self._paused
             for key, fd in self._pipes.items():
                 if self._paused:
                     self._loop.forget(fd)

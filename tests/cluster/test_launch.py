@@ -173,10 +173,10 @@ def test_gloo_works_despite_a_bridge_a_loopback_hostname_and_a_taken_port(site):
     for node in site.nodes:
         site.write(f"hosts.{node}", f"127.0.0.1 localhost\n127.0.1.1 {node}\n")
         site.shell(node, f"mount --bind hosts.{node} /etc/hosts")
-        # The same address on both, and first in the list, as Docker's is.
+        # The same address on both, as Docker's is; and on n1 an unreachable one that is first in the list.
         site.shell(
             node,
-            "ip link add docker0 index 900 type bridge; ip addr add 198.19.0.1/24 dev docker0; ip link set docker0 up",
+            "ip link add docker0 up type bridge; ip addr add 198.19.0.1/24 dev docker0",
         )
     site.shell("n1", "ip addr add 198.19.9.1/32 dev lo")
     squatter = "import socket, time; s = socket.create_server(('', 29500)); print('held', flush=True); time.sleep(600)"

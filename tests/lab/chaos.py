@@ -77,7 +77,7 @@ class Round:
 
     def __str__(self):
         mode = "server" if self.served else "attached"
-        return f"seed {self.seed} ({mode}, {self.transport}, {self.part}, {self.ending}, restarts {self.restarts}) {self.struck}"
+        return f"seed {self.seed} {mode, self.transport, self.part, self.ending, self.restarts} {self.struck}"
 
     def transcript(self):
         said = (self.server.command if self.server else self.command).err

@@ -38,7 +38,8 @@ def test_a_bad_node_is_used_only_by_a_job_that_needs_it():
 
 def test_slurm_slots_come_from_each_nodes_gpus_or_else_its_tasks():
     environ = {"SLURM_JOB_NODELIST": "a[01-02,05],b", "SLURM_TASKS_PER_NODE": "3(x3),1"}
-    details = "     Nodes=a[01-02] CPU_IDs=0 Mem=0 GRES=gpu:h100:4(IDX:0-3)\n     Nodes=a05,b CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0,2)"
+    details = "     Nodes=a[01-02] CPU_IDs=0 Mem=0 GRES=gpu:h100:4(IDX:0-3)\n"
+    details += "     Nodes=a05,b CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0,2)"
     for text, slots in ((details, [4, 4, 2, 2]), ("", [3, 3, 3, 1])):
         found = slurm.parse(environ, text)
         assert [(host.name, len(host.slots)) for host in found] == list(

@@ -61,7 +61,7 @@ def submit(
     detach: Annotated[bool, Option("--detach", "-d", help="Hand the job to the server, and print its id.")] = False,
     nodes: Annotated[int | None, Option(min=1, help="With --detach: take this many nodes from the pool.")] = None,
     slurm: Annotated[bool, Option("--slurm", help="Take the hosts from the Slurm allocation.")] = False,
-    listen: Annotated[str, Option(metavar="HOST:PORT", help="Where to serve the dashboard.")] = "127.0.0.1:0",
+    listen: Annotated[str | None, Option(metavar="HOST:PORT", help="For the dashboard. Default: a free port.")] = None,
     quiet: Annotated[
         bool, Option("--quiet", "-q", help="Of orch's own words, show only warnings and failures.")
     ] = False,

@@ -35,7 +35,7 @@ def run(argv: Sequence[str], python: str | None = None, exports: Sequence[str] =
             raise InputError(f"--save_pid: cannot write {pid_file}: {error.strerror}") from None
         print(f"launcher pid: {os.getpid()}", flush=True)
     try:
-        return foreground.run(launch, notes, report_path, "127.0.0.1:0", quiet)
+        return foreground.run(launch, notes, report_path, None, quiet)
     finally:
         if pid_file:
             pid_file.unlink(missing_ok=True)

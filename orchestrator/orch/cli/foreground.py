@@ -41,11 +41,11 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
-def run(launch: Launch, notes: list[str], report_path: str | None, listen: str, quiet: bool) -> int:
+def run(launch: Launch, notes: list[str], report_path: str | None, listen: str | None, quiet: bool) -> int:
     destination, home = ReportFile(report_path), Home()
     raise_file_limit()
     with ExitStack() as stack:
-        listeners = [stack.enter_context(sockets.listen_tcp(listen, exposed_ok=False))]
+        listeners = [stack.enter_context(sockets.listen_tcp(listen or "127.0.0.1:0", exposed_ok=False))]
         launch, held = submission.avoid_bad_nodes(launch, home.hosts("bad-nodes"))
         launch = submission.with_snapshot(launch, home)
         folder = home.job(launch.id)

@@ -47,8 +47,17 @@ def _dispatch() -> object:
         from .deepspeed import run
 
         return run(sys.argv[2:])
+    if len(sys.argv) == 4 and sys.argv[1] == "submit" and not any(word.startswith("-") for word in sys.argv):
+        from .submit import Order, attach  # with no flags to parse, Typer would only delay the launch
+
+        return attach(Order(sys.argv[2:]))
     from .commands import app
 
+    # Typer builds the parser of every command that it knows, and only one is needed.
+    wanted = [
+        command for command in app.registered_commands if [getattr(command.callback, "__name__", "")] == sys.argv[1:2]
+    ]
+    app.registered_commands = wanted or app.registered_commands
     return app(prog_name="orch")
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orch.core import hosts, report
@@ -18,11 +19,11 @@ from orch.runtime import submission
 @dataclass(frozen=True)
 class Order:
     files: list[str]
-    include: str
-    exclude: str
-    overrides: list[str]
-    slurm: bool
-    nodes: int | None
+    include: str = ""
+    exclude: str = ""
+    overrides: Sequence[str] = ()
+    slurm: bool = False
+    nodes: int | None = None
 
 
 def check_flags(order: Order, detach: bool, dry_run: bool, as_json: bool, report_path: str | None) -> None:
@@ -54,7 +55,7 @@ def _resolve(order: Order, attached: bool = True) -> tuple[Launch, list[str]]:
     return submission.resolve(spec, chosen, os.environ, slurm=order.slurm, attached=attached), list(listed.notes)
 
 
-def attach(order: Order, report_path: str | None, listen: str, quiet: bool) -> int:
+def attach(order: Order, report_path: str | None = None, listen: str | None = None, quiet: bool = False) -> int:
     from .foreground import run
 
     return run(*_resolve(order), report_path, listen, quiet)

@@ -1,4 +1,4 @@
-"""A channel through asyncssh, which costs a tenth of OpenSSH's CPU per login. Importing it takes a quarter second."""
+"""A channel through asyncssh, which needs no process and less CPU per host, but is slow to import."""
 
 import os
 import pwd
@@ -16,7 +16,6 @@ with warnings.catch_warnings():
     from asyncssh import encryption, kex, mac
 
 _FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")
-_FAST_EXCHANGES = ("curve25519-sha256",)
 
 Files = tuple[tuple[str, int], ...]  # paths and modification times, so that a server sees edits
 
@@ -98,7 +97,7 @@ async def connect(target: Resolved, timeout: float) -> Channel:
             preferred_auth=["publickey"],
             gss_host=None,
             x509_trusted_certs=None,
-            kex_algs=_algorithms(target.first("kexalgorithms"), kex.get_kex_algs(), _FAST_EXCHANGES),
+            kex_algs=_algorithms(",".join(target.key_exchanges), kex.get_kex_algs()),
             encryption_algs=_algorithms(target.first("ciphers"), encryption.get_encryption_algs(), _FAST_CIPHERS),
             mac_algs=_algorithms(target.first("macs"), mac.get_mac_algs()),
             compression_algs=["none"],

@@ -5,6 +5,7 @@ import marshal
 import os
 import re
 import shlex
+import sys
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -64,19 +65,25 @@ def _first_line(pythons: list[str]) -> bytes:
     )
 
 
+def _bytecode(path: Path) -> bytes:
+    return marshal.dumps(SourceFileLoader(path.stem, str(path)).get_code(path.stem))
+
+
 @cache
 def _bundle(compiled: bool) -> bytes:
     """Bytecode if the node's Python can run ours, which spares each node the compiling."""
     root = Path(orch_agent.__file__).parent
-    modules: dict[str, str | bytes] = {}
-    for path in root.glob("*.py"):
-        name = "orch_agent" if path.stem == "__init__" else f"orch_agent.{path.stem}"
-        code = SourceFileLoader(name, str(path)).get_code(name) if compiled else None
-        modules[name] = marshal.dumps(code) if code else path.read_text("utf-8")
-    files = {
-        path.name if path.stem == "sitecustomize" else f"_orch_probe/{path.name}": path.read_text("utf-8")
-        for path in root.glob("probe/*.py")
+    modules = {
+        f"orch_agent.{path.stem}".removesuffix(".__init__"): _bytecode(path) if compiled else path.read_text("utf-8")
+        for path in root.glob("*.py")
     }
+    files = {}
+    for path in root.glob("probe/*.py"):
+        folder = "" if path.stem == "sitecustomize" else "_orch_probe/"
+        files[folder + path.name] = path.read_bytes()
+        # Ranks of our Python version take this unchecked (PEP 552), and others pass it over.
+        header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+        files[f"{folder}__pycache__/{path.stem}.{sys.implementation.cache_tag}.pyc"] = header + _bytecode(path)
     data = marshal.dumps((modules.pop("orch_agent.boot"), modules, files), 2)
     return len(data).to_bytes(4) + data
 

@@ -29,7 +29,7 @@ class Dialer:
     def __init__(self, launch: Launch, switchboard: Switchboard | None = None) -> None:
         self._launch = launch
         self._switchboard = switchboard
-        self._ssh = SshDialer(launch.spec.ssh, launch.lease)
+        self._ssh = SshDialer(launch.spec.ssh, launch.lease, len(launch.hosts))
 
     async def __call__(self, host: Host, python: str) -> Channel:
         board = self._switchboard

@@ -1,4 +1,4 @@
-"""Logging in: asyncssh where a host's settings are plain, and the system's ssh otherwise."""
+"""Logging in: asyncssh for many hosts whose settings are plain, and the system's ssh otherwise."""
 
 import asyncio
 import os
@@ -16,6 +16,7 @@ from .channel import COMMAND, Channel, DialError
 
 _CONNECT_TIMEOUT = 15
 _RETRY_FOR = 40.0
+_FEW = 12  # up to here, ssh processes on all cores finish before asyncssh has been imported and done its logins
 _IN_FLIGHT, _IN_FLIGHT_PER_GATEWAY = 48, 8  # sshd starts to drop logins at ten
 
 _DROPPED = re.compile(r"exchange_identification|Connection (reset|closed|lost)|MaxStartups|[Ss]ession open refused")
@@ -39,7 +40,8 @@ class Dropped(DialError):
 
 
 class SshDialer:
-    def __init__(self, ssh: Ssh, lease: float) -> None:
+    def __init__(self, ssh: Ssh, lease: float, hosts: int) -> None:
+        self._many = hosts > _FEW
         self._ssh = ssh
         self._lease = lease
         self._resolved: dict[str, sshconfig.Resolved] = {}
@@ -75,7 +77,7 @@ class SshDialer:
         pythons, wanted = ("python3", python, "python"), self._ssh.transport
         if wanted == "asyncssh" and target.gateway:
             raise DialError("it is behind a jump host, which needs the system's ssh; set ssh.transport: auto")
-        if wanted == "asyncssh" or (wanted == "auto" and target.plain):
+        if wanted == "asyncssh" or (wanted == "auto" and target.plain and self._many):
             from . import asyncssh_channel
 
             try:
@@ -109,6 +111,8 @@ class SshDialer:
             "ServerAliveInterval": 5,
             "ServerAliveCountMax": int(self._lease / 5) + 2,
         }
+        if self._ssh.transport == "auto" and target.plain:
+            options["KexAlgorithms"] = ",".join(target.key_exchanges)
         if target.first("connecttimeout") in ("", "none"):
             options["ConnectTimeout"] = _CONNECT_TIMEOUT
         if target.first("loglevel") in ("QUIET", "SILENT", "FATAL"):

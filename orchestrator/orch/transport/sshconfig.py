@@ -14,6 +14,9 @@ from .channel import DialError
 
 Settings = dict[str, list[str]]
 
+# sntrup761, the default of OpenSSH 9.0 to 9.9, costs 80 ms of CPU a login.
+_CHEAP_EXCHANGES = ("mlkem768x25519-sha256", "curve25519-sha256")
+
 # A host is plain if only these differ from OpenSSH's defaults. We honour them, or they cannot change who is trusted.
 _UNDERSTOOD = frozenset(
     """host user hostname port identityfile identitiesonly userknownhostsfile globalknownhostsfile sendenv
@@ -27,6 +30,7 @@ _UNDERSTOOD = frozenset(
 class Resolved:
     settings: Settings
     plain: bool
+    key_exchanges: list[str]  # those that the user allows, in the order to offer them
 
     def first(self, key: str) -> str:
         return self.settings.get(key, [""])[0]
@@ -80,4 +84,7 @@ async def query(words: Sequence[str]) -> Settings:
 def resolve(settings: Settings, defaults: Settings) -> Resolved:
     changed = {key for key in settings.keys() | defaults.keys() if settings.get(key) != defaults.get(key)}
     tokens = any("%" in value or "$" in value for value in settings.get("identityfile", []))
-    return Resolved(settings, changed <= _UNDERSTOOD and not tokens)
+    exchanges, usual = (found.get("kexalgorithms", [""])[0].split(",") for found in (settings, defaults))
+    if exchanges[0] == usual[0]:  # the user has stated no preference of their own
+        exchanges.sort(key=lambda name: name not in _CHEAP_EXCHANGES)
+    return Resolved(settings, changed <= _UNDERSTOOD and not tokens, exchanges)
