@@ -216,7 +216,8 @@ def test_ipv6_hosts(site):
 
 def test_the_agent_and_the_probe_run_on_python_3_9(site, tool):
     python = os.environ.get("ORCH_TEST_PYTHON39") or tool("python3.9")
-    site.write("code/job.py", "import os, sys, time\nprint(os.readlink(f'/proc/{os.getppid()}/exe'), sys.version_info[:2])\n"
+    site.write("code/job.py", "import os, sys, time\n"
+               "print(os.readlink(f'/proc/{os.getppid()}/exe'), sys.version_info[:2])\n"
                "while not os.path.exists(os.path.expanduser('~/go')): time.sleep(0.02)\n1 / 0")  # fmt: skip
     site.job(script="code/job.py", workdir="code", python=python, sync=True, setup="true")
     env = {"ORCH_AGENT_PYTHON": python}

@@ -253,8 +253,8 @@ def test_the_server_shows_and_cancels_an_attached_job(site):
 
 def test_tls_and_the_refusal_to_listen_openly_without_it(site):
     assert "in clear" in site.orch("server", "--listen", "0.0.0.0:8470", status=2).err
-    site.shell("head", "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
-               " -subj /CN=head -addext subjectAltName=DNS:head -days 1")  # fmt: skip
+    site.shell("head", "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+               " -keyout key.pem -out cert.pem -subj /CN=head -addext subjectAltName=DNS:head")  # fmt: skip
     Server(site, "--listen", "0.0.0.0:8470", "--tls-cert", "cert.pem", "--tls-key", "key.pem")
     env = {"ORCH_SERVER": "https://head:8470", "ORCH_TOKEN": CONTROL}
     assert "CERTIFICATE" in site.orch("ls", env=env, host="n1", status=255).err

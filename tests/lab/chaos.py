@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -43,17 +44,31 @@ class Arena:
         self.site = site
         site.shell("head", "mount -t tmpfs -o size=24m tmpfs /mnt")
         site.hostfile({"n1": 1, "n3": 1}, "bystanders")
-        site.job("wait_for('never')", file="bystander.yaml", node_timeout="10m", hang={"warn_after": None})
+        # Its interpreter's name is in the command line of its ranks, agents and links, the later ones too.
+        (site.home / "bystander-python").symlink_to(sys.executable)
+        settings = {"python": "./bystander-python", "node_timeout": "10m", "ssh": {"transport": "asyncssh"}}
+        site.job("wait_for('never')", file="bystander.yaml", hang={"warn_after": None}, **settings)
         self.bystander = site.start("orch", "submit", "bystanders", "bystander.yaml").said("ranks running")
-        self.innocent = set(site.processes())
+        self.vital = {
+            pid for host in ("n1", "n3") for role in ("bystander.py", "agent") for pid in site.find(host, role)
+        }
         site.hostfile({"n1": 2, "n2": 2})
+
+    @property
+    def innocent(self):
+        """The bystander's processes and their ssh sessions."""
+        pids = {pid for pid, (_, _, line) in self.site.processes().items() if "bystander" in line}
+        for pid in list(pids):
+            with suppress(OSError):
+                pids.add(int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[1]))
+        return pids
 
     def play(self, seed):
         """The round's description. Raises AssertionError on a violation."""
         round_ = Round(self, seed)
         try:
             round_.play()
-            assert self.bystander.running and self.innocent <= set(self.site.processes()), "the bystander was hurt"
+            assert self.bystander.running and self.vital <= set(self.site.processes()), "the bystander was hurt"
         except AssertionError as error:
             raise AssertionError(f"{round_}: {error}\n{round_.transcript()}") from error
         finally:
@@ -72,7 +87,8 @@ class Round:
         self.transport = chance.choice(["asyncssh", "openssh"])
         self.plan = [(chance.choice(PHASES), chance.choice(FAULTS), chance.choice(["n1", "n2"])) for _ in range(2)]
         self.struck, self.undo = [], []
-        self.killed_ranks = set()
+        self.killed_ranks, self.frozen = set(), []
+        self.earlier = set(self.site.processes())
         self.command = self.server = self.report = None
 
     def __str__(self):
@@ -84,14 +100,17 @@ class Round:
         return f"{said[-1500:]}\n{self.report and (self.report['cause'], self.report['nodes'])}\n{self.theirs()}"
 
     def theirs(self, *hosts):
+        """The victim's processes. sshd's own are left out: behind a cut cable they last until TCP gives up."""
         found = self.site.processes(*hosts).items()
-        return {pid: (host, name, line[-60:]) for pid, (host, name, line) in found if pid not in self.arena.innocent}
+        ours = ("bystander", "orch server", "sshd")
+        return {pid: (host, name, line[-60:]) for pid, (host, name, line) in found if not any(w in line for w in ours)}
 
     def play(self):
         self.submit()
         for phase in PHASES:
             if phase == "running":
-                self.wait(lambda: len(self.site.records()) == 4 or self.over(), "the launch hangs")
+                ranks = 4 - sum(fault == "freeze rank" for _, fault, _ in self.struck)
+                self.wait(lambda ranks=ranks: len(self.site.records()) >= ranks or self.over(), "the launch hangs")
             if phase == "stopping":
                 self.end()
             for _, fault, host in (entry for entry in self.plan if entry[0] == phase):
@@ -159,7 +178,9 @@ class Round:
         elif role == "coordinator":
             return self.strike_coordinator(verb)
         else:
-            pids = sorted(set(site.find(host, "job.py" if role == "rank" else role)) - self.arena.innocent)
+            pids = sorted(
+                set(site.find(host, "job.py" if role == "rank" else role)) - self.earlier - self.arena.innocent
+            )
             if not pids:
                 return False
             pid = self.chance.choice(pids)
@@ -167,6 +188,7 @@ class Round:
                 with suppress(OSError, ValueError):
                     environment = Path(f"/proc/{pid}/environ").read_text()
                     self.killed_ranks.add(int(f"\0{environment}".partition("\0RANK=")[2].partition("\0")[0]))
+            self.frozen += [pid] * (verb == "freeze")
             site.kill(pid, signal.SIGKILL if verb == "kill" else signal.SIGSTOP)
         return True
 
@@ -204,11 +226,7 @@ class Round:
         assert "1" not in writes.lstrip("1"), "two attempts ran at once"
         assert not re.search("(?m)^Traceback", (self.server.command if self.served else self.command).err)
 
-        def left():
-            # sshd's own processes are not the job's: behind a cut cable they last until TCP gives up.
-            return [entry for entry in self.theirs().values() if entry[1] != "sshd" and "orch server" not in entry[2]]
-
-        self.wait(lambda: not left(), "processes are left")
+        self.wait(lambda: not self.theirs(), "processes are left")
 
     def judge_verdict(self, faults):
         cause, attempt = self.report["cause"], self.report["attempts"]
@@ -241,9 +259,9 @@ class Round:
         site = self.site
         for node in site.nodes:
             site.plug(node)
-        for pid in self.theirs():
+        for pid in (*self.theirs(), *self.frozen, *site.find("head", "orch server")):
             site.kill(pid)
-        wait_for(lambda: not self.theirs(), 10)
+        wait_for(lambda: not self.theirs() and not site.find("head", "orch server"), 10)
         shutil.rmtree(site.path("head", "/mnt/orch"), ignore_errors=True)
         site.path("head", "/mnt/filler").unlink(missing_ok=True)
         for pattern in ("go", "flood", "writes", "report.json", "started.*", "done.*"):

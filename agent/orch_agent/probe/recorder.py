@@ -160,7 +160,8 @@ class Recorder:
         if self._place:
             self._entries = None  # an entry can retire after the counters last moved
         current = {key for name, key in self._current().items() if name in groups}
-        entries = [entry for entry in self._dump() if not entry.get("is_p2p")]
+        # NCCL records a batch of sends and receives as "coalesced", though not every member need take part.
+        entries = [e for e in self._dump() if not e.get("is_p2p") and not e["profiling_name"].endswith(":coalesced")]
         pending = [
             index
             for index, entry in enumerate(entries)

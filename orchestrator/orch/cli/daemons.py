@@ -50,13 +50,12 @@ def server(listen: str, pool: str | None, tls: Tls, insecure: bool, names: Seque
             if listen != "auto":
                 raise
             tcp = sockets.listen_tcp("127.0.0.1:0", False)
-        url = sockets.url(tcp, all(tls))
-        write_private(
-            home.path / "server.json", json.dumps({"format": FORMAT, "url": url, "pid": os.getpid()}).encode()
-        )
         unix = sockets.listen_unix(home.path / "server.sock")
     except OSError as error:
         raise InputError(f"{home.path}: {error.strerror}; set ORCH_HOME to a folder that you can write") from None
+    with suppress(OSError):  # a full disk must not keep the server from adopting its jobs
+        address = {"format": FORMAT, "url": sockets.url(tcp, all(tls))}
+        write_private(home.path / "server.json", json.dumps(address).encode())
     raise_file_limit()
     own = [socket.gethostname(), socket.gethostname().partition(".")[0], listen.rpartition(":")[0]]
     asyncio.run(_serve(home, hosts, tcp, unix, tls, [*own, *names]))

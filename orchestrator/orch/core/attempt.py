@@ -210,8 +210,10 @@ class AttemptMachine:
         if node.lost or self.phase == Phase.OVER:
             return
         node.lost = True
-        self._out.append(Note("lost", reason, node.seat.host.name))
-        self._blame_node(index, reason, self.phase < Phase.STOP, now)
+        running = self.phase < Phase.STOP
+        self._blame_node(index, reason, running, now)
+        if self.phase < Phase.STOP or not running:  # otherwise the verdict has just said it
+            self._out.append(Note("lost", reason, node.seat.host.name))
 
     def _blame_node(self, index: int, reason: str, before_stop: bool, now: float) -> None:
         """A node whose ranks have all finished is no longer needed."""

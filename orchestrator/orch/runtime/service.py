@@ -219,7 +219,8 @@ class Service(Jobs):
                 runner.warn("warning", note)
 
     async def _run(self, runner: Runner, folder: JobFolder) -> None:
-        await runner.run()
+        report = await runner.run()
+        self._say(f"job {folder.id} {report['state']}" + (f": {report['cause']['message']}" if report["cause"] else ""))
         attempt = runner.job.attempt
         unclean = [node.seat.host.name for node in attempt.nodes if node.cleanup == "unreachable"]
         self.pool.release(folder.id, keep=unclean)

@@ -1,0 +1,27 @@
+# A server and two nodes that dial in. See docs/server.md.
+x-orch: &orch
+  build: {context: .., dockerfile: deploy/Dockerfile}
+  init: true  # something must collect the processes that a finished job orphans
+  restart: unless-stopped
+  volumes: ["home:/home/orch"]
+
+x-node: &node
+  <<: *orch
+  command: [agent, --server, "http://head:8470"]
+  environment: {ORCH_TOKEN: "${ORCH_AGENT_TOKEN:?set ORCH_AGENT_TOKEN to a long random word}"}
+  shm_size: 2gb
+  depends_on: [head]
+
+services:
+  head:
+    <<: *orch
+    hostname: head
+    # Without TLS, because the port is published on loopback only.
+    command: [server, --listen, "0.0.0.0:8470", --insecure, --pool, examples/zero2/hostfile]
+    environment: {ORCH_AGENT_TOKEN: "${ORCH_AGENT_TOKEN:?set ORCH_AGENT_TOKEN to a long random word}"}
+    ports: ["127.0.0.1:8470:8470"]
+  n1: {<<: *node, hostname: n1}
+  n2: {<<: *node, hostname: n2}
+
+volumes:
+  home:
