@@ -87,7 +87,7 @@ class Agent:
         self._monitor.answer_stacks(self._ranks.running, self._now)
         if self._life.stopping and not self._empty:
             self._escalate(nothing_left)
-        if self._now >= self._next_beat:
+        if self._now >= self._next_beat or self._monitor.news:
             self._beat()
         self._send_output()
         if 0 < self._ranks.bytes_read - read_before < 32 << 10 and not self._life.stopping:
@@ -99,7 +99,10 @@ class Agent:
             deadline = min(deadline, self._life.lease_end)
         if self._life.stopping and not self._empty:
             deadline = min(deadline, self._next_round)
-        if self._monitor.busy or any(probe.error and probe.open for probe in self._monitor.probes.values()):
+        if self._monitor.busy:
+            deadline = min(deadline, self._now + 0.1)
+        crashes = (probe.crashed_at for probe in self._monitor.probes.values() if probe.error and probe.open)
+        if any(self._now - crashed < 3 for crashed in crashes):
             deadline = min(deadline, self._now + 0.1)
         return deadline
 
@@ -190,14 +193,16 @@ class Agent:
         self._state(m.Empty(sorted(unkillable)))
 
     def _beat(self) -> None:
-        running = self._ranks.running
-        pulses = [self._monitor.pulse(rank, self._now) for rank in running]
-        self._next_beat = self._now + self._life.beat_interval(any(pulse[4] for pulse in pulses))
+        running, self._monitor.news = self._ranks.running, False
+        pulses = [self._monitor.pulse(rank, pid, self._now) for rank, pid in running.items()]
+        self._next_beat = self._now + self._life.beat_interval(any(serial for _, _, _, serial, _ in pulses))
         self._ranks.oom.evidence(self._now)
         if self._uplink.connected:
             usage = self._launcher.usage.sample({self._monitor.pid(r) or pid for r, pid in running.items()}, self._now)
             wrote, self._reported_bytes = self._ranks.bytes_read > self._reported_bytes, self._ranks.bytes_read
-            self._uplink.send(m.Beat(self._now, time.time(), pulses, usage, wrote, self._life.lease_end - self._now))
+            importing, self._monitor.importing = self._monitor.importing, False
+            lease = self._life.lease_end - self._now
+            self._uplink.send(m.Beat(self._now, time.time(), pulses, usage, wrote, lease, importing))
 
     def _send_output(self) -> None:
         backlog = self._ranks.backlog

@@ -10,6 +10,8 @@ from .messages import LaunchError
 
 DEVICES = "CUDA_VISIBLE_DEVICES"
 
+_SECRET_WORDS = {"TOKEN", "KEY", "APIKEY", "SECRET", "PASSWORD", "PASS", "CREDENTIALS", "AUTH", "PROXY"}
+
 # The script comes on a descriptor, since it may hold secrets and argv is public.
 _SETUP = 'eval "$(cat <&{script})" || exit; command -p env -0 >&{result}'
 
@@ -40,6 +42,14 @@ def expand(parts: list[Any], env: dict[str, str]) -> str:
     return "".join(part if isinstance(part, str) else env.get(part[0]) or part[1] for part in parts)
 
 
+def redact(text: str, env: dict[str, str]) -> str:
+    """Verdicts quote a program's words, and go on to the API and to webhooks. Paths and the like must stay whole."""
+    for name, value in env.items():
+        if len(value) >= 6 and not value.startswith("/") and _SECRET_WORDS.intersection(name.upper().split("_")):
+            text = text.replace(value, f"[${name}]")
+    return text
+
+
 def _run_setup(script: str, env: dict[str, str], workdir: str, children: Children) -> dict[str, str]:
     from tempfile import TemporaryFile  # slow to import, and most jobs have no setup
 
@@ -59,7 +69,7 @@ def _run_setup(script: str, env: dict[str, str], workdir: str, children: Childre
         entries = os.fsdecode(result.read()).split("\0")[:-1]
         if status or not entries:
             output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
-            said = output.read().decode(errors="replace").strip()
+            said = redact(output.read().decode(errors="replace").strip(), env)
             ending = f"failed with status {status}" if status else "called exit or exec, so it left no environment"
             raise LaunchError("setup", f"setup {ending}; run it there with bash to see why\n{said}".strip())
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}

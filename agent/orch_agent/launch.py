@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -53,7 +52,7 @@ class Launcher:
         self._state = state
         self._obeyed: set[type] = set()
         self._ready: prepare.Ready | None = None
-        self._port: socket.socket | None = None
+        self._port: network.MasterPort | None = None
         self._receiver: Receiver | None = None
 
     def obey(self, order: Message) -> None:
@@ -70,7 +69,8 @@ class Launcher:
         elif isinstance(order, Inspect):
             self._work("setup", self._inspect)
         elif isinstance(order, Start) and self._ready:
-            self._free_port()
+            if self._port:
+                self._port.free(self._loop)
             self._work("start", partial(self._start, order, self._ready))
 
     def abandon(self) -> None:
@@ -101,16 +101,9 @@ class Launcher:
         self._ready = prepare.prepare(order, workdir, self._children)
         if order.listen < 0:
             return Prepared(self._ready.workdir, [], 0, "")
-        listener = self._port = network.reserve(order.listen)
-        listener.setblocking(False)
-        word = os.urandom(8).hex()
-        self._loop.call(lambda: self._loop.watch(listener.fileno(), lambda: network.greet(listener, word)))
-        return Prepared(self._ready.workdir, network.candidates(), listener.getsockname()[1], word)
-
-    def _free_port(self) -> None:
-        if self._port:
-            self._loop.forget(self._port.fileno())
-            self._port.close()
+        port = self._port = network.MasterPort(order.listen, order.preferred_port)
+        self._loop.call(lambda: port.serve(self._loop))
+        return Prepared(self._ready.workdir, network.candidates(), port.number, port.word)
 
     def _inspect(self) -> Inspected:
         from .inspection import inspect
@@ -119,6 +112,7 @@ class Launcher:
 
     def _start(self, order: Start, ready: prepare.Ready) -> Started:
         ready.env[ownership.VARIABLE] = str(self._tag)
+        self._ranks.env = ready.env
         self._monitor.folder = ownership.make_scratch(self._tag, self._probe_files) if order.probe else ""
         probe = (self._monitor.folder, self._monitor.name) if self._monitor.folder else None
         pids = []

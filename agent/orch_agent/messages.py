@@ -62,6 +62,7 @@ class Prepare(NamedTuple):
     devices: str  # "index" into the node's allowed list, "set" it, or "keep" it
     listen: int  # on the master, its port or 0 for any; -1 elsewhere
     sync: dict[str, Any]  # {"job": id, "files": [[path, digest, size, mode, link target], ...]}, or empty
+    preferred_port: int = 0
 
 
 class Reach(NamedTuple):
@@ -146,10 +147,11 @@ class Cleaned(NamedTuple):
 class Beat(NamedTuple):
     clock: float
     wall: float
-    pulses: list[Any]  # [rank, sight, collectives, snapshot serial or 0, waiting]
+    pulses: list[Any]  # [rank, sight, collectives, snapshot serial or 0, waiting for peers or stopped]
     usage: dict[str, float]
     wrote: bool  # there was output since the last Beat
     lease: float = 0  # seconds that the agent may still run unheard
+    importing: bool = False  # a rank has loaded modules since the last Beat
 
 
 class Prepared(NamedTuple):

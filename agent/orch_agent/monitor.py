@@ -46,6 +46,8 @@ class Monitor:
     def __init__(self, loop: Loop, name: str, send: Callable[[Message], None], told: Callable[[], bool]) -> None:
         self.name = name
         self.folder = ""
+        self.importing = False  # since the last beat
+        self.news = False  # a snapshot counts only once a beat has vouched for it
         self.probes: dict[int, Probe] = {}
         self._loop = loop
         self._send = send
@@ -67,12 +69,14 @@ class Monitor:
         probe = self.probes.get(rank)
         return probe.pid if probe and probe.open else 0
 
-    def pulse(self, rank: int, now: float) -> list[Any]:
+    def pulse(self, rank: int, pid: int, now: float) -> list[Any]:
+        process = procs.read(self.pid(rank) or pid)
+        stopped = process is not None and process.state == "T"
         probe = self.probes.get(rank)
         if probe is None:
-            return [rank, UNSEEN, 0, 0, False]
-        fresh = probe.open and now - probe.heard < _FRESH
-        return [rank, probe.sight, probe.collectives, probe.serial if fresh else 0, probe.open and probe.waiting]
+            return [rank, UNSEEN, 0, 0, stopped]
+        serial = probe.serial if probe.open and now - probe.heard < _FRESH else 0
+        return [rank, probe.sight, probe.collectives, serial, stopped or (probe.open and probe.waiting)]
 
     def catch_up(self) -> None:
         """Read all that the probes have sent, since a rank's exit can be seen before its last words."""
@@ -166,6 +170,9 @@ class Monitor:
             probe.serial = self._serial = self._serial + 1
             probe.snapshot = Snapshot(self._ranks[probe], probe.serial, body)
             self._send(probe.snapshot)
+            self.news = True
+        elif kind == "importing":
+            self.importing = True
         elif kind == "error":
             probe.error, probe.crashed_at = {**body, "told": self._told()}, probe.heard
         elif kind == "issued":

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 
 from . import procs
+from .loop import Loop
 from .messages import LaunchError
 
 _REACH_TIMEOUT = 5.0
@@ -51,22 +52,50 @@ def candidates() -> list[str]:
     return list(dict.fromkeys(address for address in [hostname_address(), *login, *own] if address in own))
 
 
-def reserve(port: int) -> socket.socket:
-    """Listen on the master port, which keeps it free until the ranks start."""
-    try:
+class MasterPort:
+    """Listens on the master port until the ranks start, which keeps it free and lets peers try each address."""
+
+    def __init__(self, wanted: int, preferred: int) -> None:
+        self.word = os.urandom(8).hex()
+        for port in [wanted] if wanted else [preferred] * bool(preferred) + [0] * 3:
+            try:
+                self._listener, self._claim = self._take(port)
+                break
+            except OSError as error:
+                reason = os.strerror(error.errno or 0)
+        else:
+            raise LaunchError("port", f"master port {wanted} is not free ({reason}); choose another, or leave it unset")
+        self.number: int = self._listener.getsockname()[1]
+
+    @staticmethod
+    def _take(port: int) -> tuple[socket.socket, socket.socket]:
         if socket.has_dualstack_ipv6():
-            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
-        return socket.create_server(("", port), backlog=4096)
-    except OSError as error:
-        raise LaunchError(
-            "port",
-            f"master port {port} is not free ({os.strerror(error.errno or 0)}); choose another, or leave it unset",
-        ) from None
+            listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=4096)
+        else:
+            listener = socket.create_server(("", port), backlog=4096)
+        listener.setblocking(False)
+        # Rank 0 binds the port only after its imports. Until then this name keeps other orch jobs off it.
+        claim = socket.socket(socket.AF_UNIX)
+        claim.bind(f"\0orch-port-{listener.getsockname()[1]}")
+        return listener, claim
 
+    def serve(self, loop: Loop) -> None:
+        def hang_up(peer: socket.socket) -> None:
+            loop.forget(peer.fileno())
+            peer.close()
 
-def greet(listener: socket.socket, word: str) -> None:
-    with suppress(OSError), listener.accept()[0] as peer:
-        peer.send(word.encode(), socket.MSG_DONTWAIT)
+        def greet() -> None:
+            with suppress(OSError):
+                peer, _ = self._listener.accept()
+                # The peer closes first, or TIME_WAIT would leave the port looking taken.
+                loop.watch(peer.fileno(), lambda: hang_up(peer))
+                peer.send(self.word.encode(), socket.MSG_DONTWAIT)
+
+        loop.watch(self._listener.fileno(), greet)
+
+    def free(self, loop: Loop) -> None:
+        loop.forget(self._listener.fileno())
+        self._listener.close()
 
 
 def reach(addresses: list[str], port: int, word: str) -> list[str]:
@@ -104,4 +133,7 @@ def gloo_interface(master: str) -> str:
     except OSError:
         return ""
     bridged = own.get(default, "").startswith(("docker", "virbr", "br-", "cni", "podman"))
-    return own.get(source, "") if default not in own or bridged else ""
+    if default in own and not bridged:
+        return ""
+    # On the master itself, master_addr may be that same hostname.
+    return own.get(source) or next((own[address] for address in candidates() if address != default), "")

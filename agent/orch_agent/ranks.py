@@ -9,15 +9,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from . import environment, procs, signalling
 from .loop import Loop
 from .machine import Life
 from .messages import STDERR, STDOUT, Outcome
-from .monitor import Monitor
+from .monitor import Monitor, Probe
 from .output import PIECE, Backlog, Lines
 from .spawn import Spawned
 from .usage import OomWatch
 
 _LINGER = 2.0  # an interpreter that has torch loaded needs about a second to exit by itself
+_HELPER_LINGER = 8.0
 
 
 class Ranks:
@@ -26,6 +28,7 @@ class Ranks:
     ) -> None:
         self.started: dict[int, int] = {}  # pids by rank
         self.running: dict[int, int] = {}
+        self.env: dict[str, str] = {}
         self.backlog = Backlog()
         self.oom = OomWatch()
         self.bytes_read = 0
@@ -67,12 +70,22 @@ class Ranks:
 
     def report_lingering(self, now: float) -> None:
         for rank, probe in self._monitor.probes.items():
-            # Any other Python process may be a helper whose failure the rank's script expects.
-            vital = probe.joined or probe.pid == self.running.get(rank)
-            overdue = probe.error and probe.open and now - probe.crashed_at > _LINGER
-            if vital and overdue and rank in self.running and rank not in self._lingering:
+            if not (probe.error and probe.open) or rank not in self.running or rank in self._lingering:
+                continue
+            if self._is_vital(rank, probe):
+                hung = now - probe.crashed_at > _LINGER
+            else:
+                # It may be a helper whose failure the wrapper expects, unless the wrapper has long waited for it alone.
+                hung = now - probe.crashed_at > _HELPER_LINGER and self._workers(rank) == [probe.pid]
+            if hung:
                 self._lingering.add(rank)
                 self._report(self._outcome(rank, None))
+
+    def _is_vital(self, rank: int, probe: Probe) -> bool:
+        return probe.joined or probe.pid == self.started[rank] or rank in self._lingering
+
+    def _workers(self, rank: int) -> list[int]:
+        return [process.pid for process in signalling.principals(procs.table(), self.running[rank], 0)[0]]
 
     def close_output(self) -> None:
         for key in list(self._pipes):
@@ -93,16 +106,18 @@ class Ranks:
             exited=status is not None,
             status=status or 0,
             told=told,
-            tail=next(filter(None, tails), b"").decode(errors="replace"),
+            tail=environment.redact(next(filter(None, tails), b"").decode(errors="replace"), self.env),
             oom=self.oom.evidence(now) if killed else "",
             seen=False,
         )
         probe = self._monitor.probes.get(rank)
         if probe is None:
             return outcome
-        vital = probe.joined or probe.pid == self.started[rank]
-        shown = probe.error.get("summary", "")[:60] in outcome.tail[-2000:]
-        error = probe.error if vital or shown else {}
+        error = dict(probe.error)
+        for key in error.keys() & {"summary", "traceback"}:
+            error[key] = environment.redact(error[key], self.env)
+        if not self._is_vital(rank, probe) and error.get("summary", "")[:60] not in outcome.tail[-2000:]:
+            error = {}
         return outcome._replace(
             error=error, issued=probe.issued, collectives=probe.collectives, left=probe.left, seen=True
         )

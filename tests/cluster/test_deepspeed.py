@@ -6,7 +6,8 @@ import pytest
 
 from lab.cluster import PATH, wait_for
 
-VARIABLES = """RANK LOCAL_RANK WORLD_SIZE LOCAL_SIZE CROSS_RANK CROSS_SIZE MASTER_ADDR CUDA_VISIBLE_DEVICES NCCL_DEBUG
+VARIABLES = """RANK LOCAL_RANK WORLD_SIZE LOCAL_SIZE CROSS_RANK CROSS_SIZE MASTER_ADDR MASTER_PORT
+    CUDA_VISIBLE_DEVICES NCCL_DEBUG
     UCX_TLS MLFLOW_URI FROM_HOME BOTH LIBS NOT_SENT VENV""".split()  # noqa: SIM905
 RECORD = """#!/usr/bin/env python3
 import json, os, socket, sys
@@ -31,7 +32,7 @@ def observe(site, launcher, flags):
     seen = {}
     for rank, record in site.records("work").items():
         # Without a GPU to detect, DeepSpeed does not send NCCL's variables; orch always does.
-        names = [name for name in VARIABLES if name != "NCCL_DEBUG"] + ["MASTER_PORT"] * ("--master_port" in flags)
+        names = [name for name in VARIABLES if name != "NCCL_DEBUG"]
         paths = [path for path in record["env"]["PYTHONPATH"].split(":") if "/orch-0-" not in path]
         argv = record["argv"][1:] if "--no_python" in flags else record["argv"]
         seen[rank] = argv, record["cwd"], record["host"], paths, {name: record["env"].get(name) for name in names}
@@ -53,7 +54,7 @@ def test_ranks_see_what_they_would_under_deepspeed(site, tool, flags):
 
 
 def test_none_of_deepspeeds_defects(site):
-    awkward = ["a b", "", "it's", "$HOME", "*", "x;y", "%n", os.fsdecode(b"\xff")]
+    awkward = ["a b", "", "it's", "$HOME", "*", "x;y", "%n", "--num", "--", "--orch-set", os.fsdecode(b"\xff")]
     site.hostfile({"n1": 1, "n2": 1})
     site.job("check_in(cores=sorted(os.sched_getaffinity(0)))\nprint('to the file')\nwait_for()")
     site.write("renamed", "TOKEN=s3cret\n")

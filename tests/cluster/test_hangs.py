@@ -85,11 +85,13 @@ def test_a_stall_is_a_warning_that_names_the_late_rank_and_stacks_agree(site):
     command.finish(0)
 
 
-# Output counts as progress until a rank waits for its peers, so slow imports cannot end these jobs early.
-KEEP_ALIVE = "(while [ ! -e started.0 ] || [ ! -e started.1 ]; do echo; sleep 0.5; done) & python job.py"
 STALLS = {
     "stopped": (
         f"{GLOO}check_in()\nif last: os.kill(os.getpid(), signal.SIGSTOP)\ndist.barrier()",
+        "stopped by a signal",
+    ),
+    "stopped-beside-output": (
+        "check_in()\nif last: os.kill(os.getpid(), signal.SIGSTOP)\nwhile True: print(); time.sleep(0.2)",
         "stopped by a signal",
     ),
     "start-up": (f"import torch\ncheck_in()\nif last: time.sleep(600)\n{GLOO}", "waits in start-up"),
@@ -110,8 +112,7 @@ STALLS = {
 def test_a_stall_is_killed_only_after_kill_after(site, name):
     code, expected = STALLS[name]
     place(site, 2)
-    site.job(code)
-    site.job(command=["bash", "-c", KEEP_ALIVE], hang={"warn_after": 1, "kill_after": 6})
+    site.job(code, hang={"warn_after": 1, "kill_after": 6})
     site.submit().finish(124)
     assert (site.cause["kind"], site.cause["ranks"]) == ("stall", [1])
     assert re.search(expected, site.cause["message"]), site.cause["message"]
@@ -176,6 +177,26 @@ def test_a_torch_without_a_recorder_degrades_to_stacks(site):
 def test_a_wrappers_failed_helper_does_not_end_the_job(site):
     site.write("helper.py", "import threading, time\nthreading.Thread(target=time.sleep, args=[4]).start()\n1 / 0")
     assert site.run(command="python helper.py || echo carried on").out.count("carried on") == 4
+
+
+def test_a_wrapper_that_waits_for_a_crashed_python_is_ended(site):
+    site.job("import threading\nif last: threading.Thread(target=time.sleep, args=[600]).start(); 1 / 0")
+    site.run(command="python job.py; echo done", status=1)
+    assert (site.cause["kind"], site.cause["ranks"]) == ("exception", [3])
+
+
+def test_slow_imports_are_progress(site):
+    site.write("slow.py", "import sys, time\nfor n in range(30): sys.modules[f'm{n}'] = sys; time.sleep(0.3)")
+    site.run("import slow", hang={"kill_after": 4})
+
+
+def test_a_verdict_repeats_no_secret(site):
+    env = {"HF_TOKEN": "hf_s3cret", "DATA": "/data/s3"}
+    site.run("if last: raise OSError(os.environ['HF_TOKEN'] + ' cannot read ' + os.environ['DATA'])", 1, env=env)
+    assert site.cause["message"] == "rank 3 on n2 raised OSError: [$HF_TOKEN] cannot read /data/s3"
+    assert "hf_s3cret" not in json.dumps(site.report)
+    site.run("pass", 255, env=env, setup="set -x; test $HF_TOKEN = x")
+    assert "[$HF_TOKEN]" in site.cause["detail"] and "hf_s3cret" not in json.dumps(site.report)
 
 
 def test_a_lingering_crash_is_seen_behind_a_replaced_excepthook(site):

@@ -186,8 +186,40 @@ def test_gloo_works_despite_a_bridge_a_loopback_hostname_and_a_taken_port(site):
     assert [record["total"] for record in site.records().values()] == [2, 2]
     assert variable(site, "MASTER_ADDR") == [site.address("n1")] * 2
     assert variable(site, "GLOO_SOCKET_IFNAME") == ["eth0", "eth0,"]
+    site.job("check_in()", master_addr="n1")  # which on n1 itself means 127.0.1.1
+    site.submit().finish(0)
+    assert variable(site, "GLOO_SOCKET_IFNAME") == ["eth0", "eth0"]
+    site.orch("deepspeed", "-H", "hostfile", "job.py")
+    assert "29500" not in variable(site, "MASTER_PORT")
     site.submit("--set", "master_port=29500").finish(255)
     assert "n1: master port 29500 is not free" in site.cause["message"]
+
+
+def test_the_master_port_is_really_free_and_two_jobs_never_share_one(site):
+    site.job("""
+        import socket
+        if rank == 0: socket.socket().bind(("", int(os.environ["MASTER_PORT"]))); print("port", os.environ["MASTER_PORT"])
+        wait_for()
+    """)
+    jobs = [site.start("orch", "deepspeed", "-H", "hostfile", "job.py").said("] port") for _ in range(2)]
+    site.go()
+    assert [job.finish(0).out.split()[-1] == "29500" for job in jobs] == [True, False]
+
+
+def test_many_hosts_use_asyncssh_unless_they_need_the_systems_ssh(make_site):
+    site = make_site(13)
+    site.hostfile(dict.fromkeys(site.nodes, 1))
+    site.write(".ssh/config", "Host n2\n ProxyJump n1\nHost n3\n StrictHostKeyChecking accept-new\n", 0o600)
+    site.write(".ssh/known_hosts", "".join(f"{node} {site.host_key}" for node in site.nodes if node != "n3"))
+    site.job("check_in()\nwait_for()")
+    command = site.submit()
+    site.wait_started()
+    assert [node for node in site.nodes if site.find("head", f" -- {node} exec")] == ["n2", "n3"]
+    site.go()
+    command.finish(0)
+    (site.home / ".ssh/known_hosts").unlink()
+    site.submit("--include", "n4", "--set", "ssh.transport=asyncssh").finish(255)
+    assert "host key" in site.cause["message"]
 
 
 def test_a_master_that_cannot_be_reached_starts_nothing(site):

@@ -119,6 +119,19 @@ def test_nodes_clean_up_when_the_server_stays_away(site):
     ]
 
 
+def test_a_server_starts_and_adopts_on_a_full_disk(site):
+    site.shell("head", "mount -t tmpfs -o size=1m tmpfs /mnt")
+    server = Server(site, env={"ORCH_HOME": "/mnt/orch"})
+    site.job(IDLE)
+    job = server.submit()
+    site.wait_started()
+    server.kill()
+    site.shell("head", "cat /dev/zero > /mnt/filler || true")
+    server.start()
+    site.go()
+    assert server.wait(job)["state"] == "succeeded"
+
+
 def test_output_past_the_buffer_is_marked_as_a_gap(site):
     server = Server(site)
     site.hostfile({"n1": 1})

@@ -23,6 +23,7 @@ PHASES = ["launch", "running", "stopping"]
 
 RANK = """
 part, ending = sys.argv[1:]
+signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), os._exit(0)))  # so that a stop lasts long enough to be hit
 if part == "stubborn": signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if part == "escapee": subprocess.run(["sh", "-c", "setsid env -i sleep 601 &"])
 if part == "workers": subprocess.Popen(["sleep", "601"])
@@ -33,6 +34,7 @@ while not os.path.exists("go") or (attempt == 1 and ending != "succeed" and not 
     os.write(1, b"tick\\n" * (20000 if os.path.exists("flood") else 1))
     time.sleep(0.05)
 if attempt == 1 and ending == "crash": raise RuntimeError("staged")
+time.sleep(0.5)
 Path(f"done.{attempt}.{rank}").touch()
 """
 
@@ -114,8 +116,9 @@ class Round:
             if phase == "stopping":
                 self.end()
             for _, fault, host in (entry for entry in self.plan if entry[0] == phase):
-                time.sleep(self.chance.uniform(0, {"launch": 0.9, "running": 0.4, "stopping": 0.1}[phase]))
-                if self.strike(fault, host):
+                time.sleep(self.chance.uniform(0, {"launch": 0.9, "running": 0.4, "stopping": 0.2}[phase]))
+                # Its target may not have been born yet.
+                if wait_for(lambda fault=fault, host=host: self.strike(fault, host), 3 * (phase != "stopping"), 0.02):
                     self.struck.append((phase, fault, host))
         self.wait(self.over, "the job hangs")
         self.judge()

@@ -85,7 +85,13 @@ def test_nccls_recorder_is_read_without_stack_traces_and_past_coalesced_entries(
     def dump(collectives, stack_traces, only_active):
         assert not stack_traces
         return pickle.dumps(
-            {"entries": [entry(1, "allreduce_coalesced", False), entry(2, "broadcast", True), entry(3, "all_reduce", False)]}
+            {
+                "entries": [
+                    entry(1, "allreduce_coalesced", False),
+                    entry(2, "broadcast", True),
+                    entry(3, "all_reduce", False),
+                ]
+            }
         )
 
     status = {"pg_status": {"0": {"last_enqueued_collective": "3", "last_completed_collective": "2"}}}

@@ -51,7 +51,8 @@ def test_saved_otherwise(data):
     assert read(data) == read(CLEAN)
 
 
-def test_a_quoted_no_break_space_is_kept():
+def test_a_quoted_no_break_space_and_an_emojis_joiner_are_kept():
+    assert read("script: x\nname: \U0001f469\u200d\U0001f52c").name == "\U0001f469\u200d\U0001f52c"
     assert read('script: x\nargs: ["1\u00a0km"]').args == ["1\u00a0km"]
 
 
@@ -83,6 +84,7 @@ BOMB = "script: x\na0: &a0 [x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}
         ("script: x\n---\nscript: y", "job:2: a second document"),
         ("script: x\nargs: [a\u00a0b]", "job:2: a no-break"),
         ("script: x\nname: café".encode("cp1252"), "job:2: this line is not UTF-8"),
+        ("```yaml\nscript: x\n```", "job:1: .*remove the ``` lines"),
         ("", "job:1: a job file is a mapping"),
         (BOMB, "job:\\d+: with its aliases expanded the job is too large"),
         ("script: x\nargs: " + "[" * 30 + "]" * 30, "job:2: this is nested too deeply"),

@@ -111,6 +111,7 @@ class Watch:
     def _run(self) -> None:
         try:
             while True:
+                modules = len(sys.modules)  # counted here, so that our own imports are left out
                 poll = select.poll()
                 if self._socket:
                     poll.register(self._socket, select.POLLIN)
@@ -118,6 +119,8 @@ class Watch:
                 with self._lock:
                     if self._finished or questions == b"":
                         return
+                    if len(sys.modules) != modules:
+                        self._send("importing", None)
                     self._look()
                     for line in (questions or b"").decode().splitlines():
                         self._answer(*line.split())

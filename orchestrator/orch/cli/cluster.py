@@ -127,7 +127,7 @@ def nodes(clear: list[str], clear_all: bool, as_json: bool) -> None:
         (
             [
                 row["host"],
-                (row["health"], GREEN if row["health"] == "ok" else RED),
+                (row["health"], {"ok": GREEN, "idle": PLAIN}.get(row["health"], RED)),
                 str(row["used"]),
                 str(row["slots"] or ""),
                 row["reason"] or "",

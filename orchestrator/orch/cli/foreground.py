@@ -33,6 +33,7 @@ _ROUTINE = ("starting", "running", "signal", "unmonitored")
 _SUMMED_UP = ("clean", "succeeded", "failed", "cancelled")
 _NOTIFY_LIMIT = 4.0
 _LAST_OUTPUT = 3.0  # what a slow reader gets after a failure; after a success it may take its time
+_PAUSE = 10.0  # but one that has read nothing for this long is given up
 
 
 def raise_file_limit() -> None:
@@ -105,7 +106,7 @@ class Foreground:
     async def _close(self, report: dict[str, Any]) -> None:
         terminal = self._terminal
         notifying = asyncio.create_task(self._runner.finish_notifying(_NOTIFY_LIMIT))
-        shown = await terminal.drain(_LAST_OUTPUT if report["exit_code"] else float("inf"))
+        shown = await (terminal.drain(_LAST_OUTPUT) if report["exit_code"] else terminal.drain(float("inf"), _PAUSE))
         if not shown:
             terminal.say(f"orch: not all output was read; `orch logs {report['id']}` has it", verdict.YELLOW)
         if report["exit_code"] or not self._quiet:

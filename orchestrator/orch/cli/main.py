@@ -1,6 +1,7 @@
 """The entry point. Commands import what they need as they run, since every import delays a launch."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -72,6 +73,8 @@ def main() -> None:
             signal.signal(number, _leave)
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's name may not fit the locale
     tune_collector()
     status = run_guarded(_dispatch)
     for stream in (sys.stdout, sys.stderr):

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from orch.core import hosts, jobfile
 from orch.core.hosts import Host
-from orch.core.plan import DeepSpeedStyle, Launch
+from orch.core.plan import DEEPSPEED_PORT, DeepSpeedStyle, Launch
 from orch.core.text import InputError, quote
 from orch.runtime import submission
 
@@ -58,7 +58,7 @@ def parser() -> argparse.ArgumentParser:
     add("-e", "--exclude", default="", help="hosts and slots to leave out")
     add("--num_nodes", type=int, default=-1, help="use the first N hosts")
     add("--num_gpus", "--num_accelerators", type=int, default=-1, help="use slots 0 to N-1 on each host")
-    add("--master_port", type=int, help="default: a free one")
+    add("--master_port", type=int, help="default: 29500, or a free one if that is taken")
     add("--master_addr", default="", help="default: an address of the first host that the others reach")
     add("--node_rank", type=int, default=-1, help="this node's position, with --no_ssh")
     add("--launcher", default="pdsh", help="any other than pdsh goes to the real DeepSpeed")
@@ -87,8 +87,20 @@ def parser() -> argparse.ArgumentParser:
     return flags
 
 
+def _takes_value(known: argparse.ArgumentParser, word: str) -> bool:
+    actions = known._option_string_actions
+    matches = [word] if word in actions else [name for name in actions if name.startswith(word)]
+    return bool(matches) and actions[matches[0]].nargs != 0
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    flags, unknown = parser().parse_known_args(argv)
+    """argparse is shown nothing past the script, or it would take a user's `--num` for an ambiguous flag of ours."""
+    known, end = parser(), 0
+    while end < len(argv) and argv[end].startswith("-") and argv[end] != "--":
+        end += 1 + _takes_value(known, argv[end])
+    end += 1 + (argv[end : end + 1] == ["--"])
+    flags, unknown = known.parse_known_args(argv[:end])
+    flags.user_args = list(argv[end:])
     for word in unknown:
         if word.startswith(_ELASTIC):
             raise InputError(f"{word}: elastic training left DeepSpeed in 0.20; use --orch-set restart.max=3 instead")
@@ -126,7 +138,9 @@ def translate(
         [flags.user_script] if flags.no_python else flags.user_script
     )
     job["master_addr"] = flags.master_addr or (chosen[0].name if flags.no_ssh and len(chosen) > 1 else None)
-    job["master_port"] = flags.master_port or (29500 if flags.no_ssh else None)  # separate launchers must agree
+    job["master_port"] = flags.master_port or (
+        DEEPSPEED_PORT if flags.no_ssh else None
+    )  # separate launchers must agree
     accelerator = environ.get("DS_ACCELERATOR", "")
     if variable := _DEVICE_LISTS.get(accelerator):
         job["hosts"] = {host.name: {"env": {variable: ",".join(map(str, host.slots))}} for host in chosen}

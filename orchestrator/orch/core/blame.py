@@ -186,6 +186,8 @@ def _describe(outcome: Outcome, ranks: list[int], host_of: Mapping[int, str]) ->
         step = _SIGNAL_STEPS.get(-outcome.status, step)  # type: ignore[call-overload]
         if outcome.left and "terminate called without an active exception" in outcome.tail[-200:]:
             step = "torch can abort like this at exit; end the script with dist.destroy_process_group()."
+        elif "op.preamble.length" in outcome.tail:
+            step = "Gloo aborts like this when ranks call one collective with different sizes; a peer may be the cause."
     else:
         kind, story = "exit", f"exited with status {status}"
         if 128 < status < 160:

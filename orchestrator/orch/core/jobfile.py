@@ -139,8 +139,11 @@ def _load(text: str, source: str, path: Path = ()) -> tuple[Any, dict[Path, int]
         problem = getattr(error, "problem", None) or "a control character is not allowed"
         if (opened := getattr(error, "context_mark", None)) and opened.line + 1 != line:
             problem += f" ({getattr(error, 'context', '')} from line {opened.line + 1})"
-        tabs = "\t" in "".join(text.split("\n")[line - 1 : line])
-        fix = "indent with spaces, not tabs" if tabs else "check the indentation, brackets and quotes"
+        written = "".join(text.split("\n")[line - 1 : line])
+        fixes = {"\t": "indent with spaces, not tabs", "```": "remove the ``` lines"}
+        fix = next(
+            (fix for sign, fix in fixes.items() if sign in written), "check the indentation, brackets and quotes"
+        )
         raise InputError(f"{source}:{line}: this is not valid YAML: {problem}; {fix}") from None
 
 

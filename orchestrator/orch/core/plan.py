@@ -12,6 +12,7 @@ from .envfile import Entry
 from .hosts import Host
 from .spec import HostSettings, JobSpec
 
+DEEPSPEED_PORT = 29500  # which its users may have opened in a firewall
 _TAG_BYTES = 5  # within ownership.TAG_BITS
 _DEFAULTS = {"PYTHONUNBUFFERED": "1"}
 
@@ -137,6 +138,7 @@ class Plan:
             devices="set" if launch.deepspeed and not launch.deepspeed.index_devices else "index",
             listen=spec.master_port or 0 if seat.index == 0 else -1,
             sync={"job": launch.id, "files": launch.files} if spec.sync else {},
+            preferred_port=DEEPSPEED_PORT if launch.deepspeed and self.attempt == 1 else 0,
         )
 
     def layers(self, host: Host) -> list[tuple[str, list[Any]]]:
@@ -163,7 +165,7 @@ class Plan:
             variables = self.variables(seat, rank, master, str(port))
             first = [f"--local_rank={variables['LOCAL_RANK']}"] if style.local_rank_argument else []
             ranks.append([rank, first + self.launch.spec.args, variables])
-        shared = len(self.hosts) > 1
+        shared = len(self.hosts) > 1 and not all(host.local for host in self.hosts)
         return Start(ranks, master, self.world_size, shared, self.launch.spec.probe, style.cores, style.log_prefix)
 
     def variables(self, seat: Seat, rank: int, master: str, port: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ class InputError(Exception):
 
 
 ODD_SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000\udca0]")  # the last is a Latin-1 no-break space
-INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff]")
+INVISIBLE = re.compile("[\u200b\u200e\u200f\u2060\ufeff]")  # not the joiners, which emoji and scripts need
 UNDECODED = re.compile("[\ud800-\udfff]")
 NOT_UTF8 = "this line is not UTF-8, so its letters are ambiguous; save the file as UTF-8"
 

@@ -11,12 +11,11 @@ _HOLD = 1.0  # every witness must confirm its snapshot this long after a finding
 _FRESH = 2.0
 
 
-@dataclass
+@dataclass(frozen=True, slots=True)
 class _Rank:
     sight: int = m.UNSEEN
     collectives: int = 0
     serial: int = 0
-    waiting: bool = False
     heard: float = 0.0
 
 
@@ -59,16 +58,11 @@ class Watch:
                 continue
             if collectives != rank.collectives:
                 self.progressed, self.collectives = now, max(self.collectives, collectives)
-            rank.sight, rank.collectives, rank.serial, rank.waiting, rank.heard = (
-                sight,
-                collectives,
-                serial,
-                waiting,
-                now,
-            )
+            self.ranks[number] = _Rank(sight, collectives, serial, now)
             (self._waiting.add if waiting else self._waiting.discard)(number)
-        if beat.wrote and not self._waiting:
-            self.progressed = now  # all the progress that a job without collectives shows
+        # Output is all the progress that a job without collectives shows, but a job that hangs can print too.
+        if beat.importing or (beat.wrote and not self._waiting):
+            self.progressed = now
 
     def deadlock(self, now: float) -> deadlock.Finding | None:
         """A finding that has held."""

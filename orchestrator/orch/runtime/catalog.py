@@ -15,7 +15,6 @@ from orch.core.text import fold_hosts, quote
 from .store import DamagedJob, Home
 
 _SUMMARY = ("format", "id", "name", "state", "exit_code", "attempts", "world_size", "created", "started", "ended")
-_BEING_BORN = 10.0
 
 
 class NoSuchJob(Exception):
@@ -96,19 +95,14 @@ class Catalog:
 
     def _load(self, job_id: str) -> None:
         folder = self.home.job(job_id)
+        if not (folder.path / "state.json").exists() and folder.is_new:
+            return
         try:
             self.put(summarize(folder.report() | {"id": job_id}))
         except (DamagedJob, KeyError, TypeError) as error:
-            try:
-                if (
-                    not (folder.path / "state.json").exists()
-                    and time.time() - folder.path.stat().st_mtime < _BEING_BORN
-                ):
-                    return
+            if folder.path.exists():
                 known = isinstance(error, DamagedJob)
                 self.damaged[job_id] = str(error) if known else f"job {job_id} is damaged; delete {folder.path}"
-            except OSError:
-                pass  # pruned meanwhile
             self._drop(job_id)
 
     def _drop(self, job_id: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+import traceback
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -176,10 +177,11 @@ class Service(Jobs):
 
     def _add_known_nodes(self, row: Callable[[str], dict[str, Any]]) -> None:
         for name, host in self.pool.hosts.items():
-            row(name)["slots"] = len(host.slots)
+            row(name).update(slots=len(host.slots), health="ok" if self.pool.booked[name] else "idle")
         for name in self.switchboard.known:
             online = name in self.switchboard.lines
-            row(name).update({} if online else {"health": "offline", "reason": "its `orch agent` is not connected"})
+            row(name).update(health="ok" if online else "offline")
+            row(name).update(reason=None if online else "its `orch agent` is not connected")
         for name, record in self.home.hosts("bad-nodes").items():
             row(name).update(health="bad", reason=record.get("reason"))
 
@@ -219,7 +221,17 @@ class Service(Jobs):
                 runner.warn("warning", note)
 
     async def _run(self, runner: Runner, folder: JobFolder) -> None:
-        report = await runner.run()
+        try:
+            report = await runner.run()
+        except Exception as error:
+            # As if its coordinator had died: the job shows as unknown, and its nodes stop it when the lease ends.
+            self._say(f"job {folder.id} was dropped by a fault in orch:\n{''.join(traceback.format_exception(error))}")
+            del self.runners[folder.id]
+            folder.disown()
+            await asyncio.sleep(runner.job.launch.lease + runner.job.launch.spec.grace)
+            self.pool.release(folder.id)
+            self._admit()
+            return
         self._say(f"job {folder.id} {report['state']}" + (f": {report['cause']['message']}" if report["cause"] else ""))
         attempt = runner.job.attempt
         unclean = [node.seat.host.name for node in attempt.nodes if node.cleanup == "unreachable"]

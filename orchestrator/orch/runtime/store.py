@@ -21,6 +21,7 @@ from orch.core.text import InputError
 FORMAT = 1
 JOB_ID = re.compile(r"[0-9a-f]{12}")
 
+_SETTING_UP = 60.0
 _RESERVE = 128 << 10
 _SHAPE: dict[str, Any] = {
     "id": str,
@@ -84,6 +85,15 @@ class JobFolder:
 
     def logs(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt}"
+
+    @property
+    def is_new(self) -> bool:
+        """Its submitter is still setting it up."""
+        written = 0.0
+        for path in (self.path, self.path / "snapshot"):
+            with suppress(OSError):
+                written = max(written, path.stat().st_mtime)
+        return time.time() - written < _SETTING_UP
 
     def create(self) -> None:
         self.path.mkdir(mode=0o700, exist_ok=True)

@@ -128,9 +128,11 @@ def with_snapshot(launch: Launch, home: Home) -> Launch:
         home.create()
         folder.path.mkdir(mode=0o700)
         return replace(launch, files=snapshot.take(root, found, folder.path / "snapshot"))
-    except (InputError, OSError) as error:
+    except BaseException as error:
         folder.remove()
-        raise InputError(str(error)) from None
+        if isinstance(error, OSError):
+            raise InputError(f"sync: cannot store the snapshot in {home.jobs}: {error.strerror}") from None
+        raise
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -72,10 +72,13 @@ class Terminal:
         while self.is_slow:
             time.sleep(0.002)
 
-    async def drain(self, limit: float) -> bool:
+    async def drain(self, limit: float, patience: float = 2.0) -> bool:
         """True if all rank output was shown."""
         deadline = time.monotonic() + limit
-        shown = [await screen.spool.drain(max(deadline - time.monotonic(), 0.2)) for screen in self._screens.values()]
+        shown = [
+            await screen.spool.drain(max(deadline - time.monotonic(), 0.2), patience)
+            for screen in self._screens.values()
+        ]
         return all(shown) and not any(screen.skipped for screen in self._screens.values())
 
     def _mention_skipped(self, screen: _Screen) -> None:

@@ -33,7 +33,7 @@ class JobMetrics(Collector):
         healthy = GaugeMetricFamily("orch_node_healthy", "0 if silent, offline or remembered as bad.", labels=["host"])
         for node in self._jobs.nodes():
             used.add_metric([node["host"]], node["used"])
-            healthy.add_metric([node["host"]], node["health"] == "ok")
+            healthy.add_metric([node["host"]], node["health"] in ("ok", "idle"))
         yield from (used, healthy)
 
     def _per_job(self) -> Iterator[GaugeMetricFamily]:

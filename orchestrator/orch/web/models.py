@@ -150,7 +150,7 @@ class NodeUse(BaseModel):
     slots: int | None = Field(description="Null outside the pool.")
     used: int
     jobs: list[str]
-    health: Literal["ok", "silent", "offline", "bad"]
+    health: Literal["ok", "idle", "silent", "offline", "bad"] = Field(description="Idle hosts are not contacted.")
     reason: str | None
 
 

@@ -44,10 +44,11 @@ function timeline(all) {
     if (row.kind === "starting") trouble = null;
     const when = trouble ? `+${(row.time - trouble).toFixed(2)} s` : clock(row.time);
     if (["failure", "cancel"].includes(row.kind)) trouble = row.time;
-    const who = row.hosts.length > 4 ? plural(row.hosts.length, "node") : row.hosts.join(", ");
+    const who = row.hosts.length > 4 ? plural(row.hosts.length, "node") : row.hosts.sort().join(", ");
     const said = ["failed", "cancelled"].includes(row.kind) ? "the job has ended" : row.message;
     return el("li", {}, el("time", {}, when), badge(row.kind), el("span", {}, who ? `${who}: ${said}` : said));
   });
+  if (!items.length) return faint("Nothing has happened yet.");
   return el("ol", { class: "timeline" }, items.slice(-300));
 }
 
