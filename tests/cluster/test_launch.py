@@ -198,7 +198,8 @@ def test_gloo_works_despite_a_bridge_a_loopback_hostname_and_a_taken_port(site):
 def test_the_master_port_is_really_free_and_two_jobs_never_share_one(site):
     site.job("""
         import socket
-        if rank == 0: socket.socket().bind(("", int(os.environ["MASTER_PORT"]))); print("port", os.environ["MASTER_PORT"])
+        port = int(os.environ["MASTER_PORT"])
+        if rank == 0: socket.socket().bind(("", port)); print("port", port)
         wait_for()
     """)
     jobs = [site.start("orch", "deepspeed", "-H", "hostfile", "job.py").said("] port") for _ in range(2)]
