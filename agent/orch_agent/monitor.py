@@ -39,6 +39,7 @@ class Probe:
         self.crashed_at = 0.0
         self.issued: dict[str, int] = {}
         self.left = False
+        self.disturbed = False  # we signalled it for its stack, so how it ends is our doing
         self.stack: dict[str, Any] = {}
 
 
@@ -120,8 +121,9 @@ class Monitor:
         """Only faulthandler answers while C code holds the GIL, but its signal can cut a sleep short."""
         for probe in probes.values():
             if procs.catches(probe.pid, _DUMP_SIGNAL):
+                probe.disturbed = True
                 procs.send(probe.pid, _DUMP_SIGNAL)
-        time.sleep(0.2)  # on the loop, so that a rank that this wakes cannot be heard to finish before its verdict
+        time.sleep(0.2)  # once in a job, just before it is stopped
         paths = {rank: f"{self.folder}/dump.{probe.pid}" for rank, probe in probes.items()}
         return {rank: procs.read_file(path).decode("latin-1") for rank, path in paths.items()}
 

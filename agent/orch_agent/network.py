@@ -125,15 +125,13 @@ def reach(addresses: list[str], port: int, word: str) -> list[str]:
 def gloo_interface(master: str) -> str:
     """The interface that leads to the master, if the hostname would send Gloo somewhere that peers cannot follow."""
     default, own = hostname_address(), interfaces()
-    try:
+    if default in own and not own[default].startswith(("docker", "virbr", "br-", "cni", "podman")):
+        return ""
+    source = ""
+    with suppress(OSError):
         family, kind, _, _, address = socket.getaddrinfo(master.encode(), 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as route:
             route.connect(address)  # a route look-up; nothing is sent
             source = route.getsockname()[0]
-    except OSError:
-        return ""
-    bridged = own.get(default, "").startswith(("docker", "virbr", "br-", "cni", "podman"))
-    if default in own and not bridged:
-        return ""
     # On the master itself, master_addr may be that same hostname.
     return own.get(source) or next((own[address] for address in candidates() if address != default), "")

@@ -98,7 +98,8 @@ class Ranks:
         # A signal that we did not send was not our doing, even if the rank was slow enough in dying to be told.
         ours = (self._stop_signal, signal.SIGKILL if now >= self._life.kill_at else 0)
         foreign = status in (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS) and -(status or 0) not in ours
-        told = self._life.stopping and not foreign
+        probe = self._monitor.probes.get(rank)
+        told = (self._life.stopping or bool(probe and probe.disturbed)) and not foreign
         tails = [self._lines[rank, stream].tail for stream in (STDERR, STDOUT) if (rank, stream) in self._lines]
         killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) and not told
         outcome = Outcome(
@@ -110,7 +111,6 @@ class Ranks:
             oom=self.oom.evidence(now) if killed else "",
             seen=False,
         )
-        probe = self._monitor.probes.get(rank)
         if probe is None:
             return outcome
         error = dict(probe.error)

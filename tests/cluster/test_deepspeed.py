@@ -19,7 +19,7 @@ TABLE = [
     "-H ../hostfile record.py --lr 3e-4 --module -e x",
     "--hostf ../hostfile -i n1:1@n2:0,2 --master_port 29611 --no_local_rank --module record a",
     "--hostfile=../hostfile --exclude n2:1 --no_python --master_addr n1 --ssh_port 22 --no_ssh_check ./record.py",
-    "-H ../hostfile --num_nodes 1 --num_gpus 3 --force_multi --launcher PDSH --venv_script ../venv.sh -q record.py",
+    "-H ../hostfile --num_nodes 1 --num_gpus 3 --force_multi --launcher PDSH --venv_script venv.sh -q record.py",
     "-H ../hostfile --include n2 --master_addr 127.0.0.1 record.py",
     "-H ../hostfile --no_ssh --node_rank 1 --num_accelerators 2 --master_addr n1 --master_port 29612 record.py",
     "-H missing record.py",
@@ -50,7 +50,11 @@ def test_ranks_see_what_they_would_under_deepspeed(site, tool, flags):
     site.write("work/.deepspeed_env", "BOTH=here\nLIBS=/opt/x:$HOME\n")
     site.write("venv.sh", "export VENV=1 BOTH=venv")
     theirs = observe(site, ["deepspeed"], flags)
-    assert theirs and observe(site, ["orch", "deepspeed"], flags) == theirs
+    ours = observe(site, ["orch", "deepspeed"], flags)
+    assert theirs and ours.keys() == theirs.keys()
+    for rank in theirs:
+        assert ours[rank][:-1] == theirs[rank][:-1]
+        assert ours[rank][-1] == theirs[rank][-1]
 
 
 def test_none_of_deepspeeds_defects(site):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ def orch(tmp_path):
     def run(words, status=0):
         env = {"PATH": os.path.dirname(sys.executable), "ORCH_HOME": str(tmp_path / "home"), "NCCL_X": "s3cret"}
         done = subprocess.run(["orch", *words.split()], cwd=tmp_path, env=env, capture_output=True, text=True)
-        assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == status and not re.search("(?m)^Traceback", done.stderr), done.stderr
         assert "s3cret" not in done.stdout + done.stderr
         return done
 

@@ -68,6 +68,7 @@ class Recorder:
         self._raw: list[bytes] = []
         self._status: dict[tuple[str, int], tuple[int, int]] = {}  # enqueued and completed, by backend and group id
         self._names: dict[tuple[str, int], str] = {}
+        self._sought: set[tuple[str, int]] = set()
         self._entries: list[dict[str, Any]] | None = None
         self._transfers = 0
         self._changed = self._dumped = 0.0
@@ -115,9 +116,9 @@ class Recorder:
 
     def arrivals(self, window: int) -> tuple[str, int, list[float]] | None:
         """When this rank reached the latest collectives of its busiest group."""
-        current = set(self._current().values())
+        entries, current = self._dump(), set(self._current().values())
         by_group: dict[str, dict[int, float]] = {}
-        for entry in self._dump()[-4 * window :]:
+        for entry in entries[-4 * window :]:
             if entry["key"] in current and not entry.get("is_p2p"):
                 times = by_group.setdefault(entry["process_group"][0], {})
                 times.setdefault(entry["collective_seq_id"], entry["time_created_ns"] / 1e9)
@@ -132,9 +133,9 @@ class Recorder:
     def _examine(self, top: Any, others: dict[int, Any], now: float) -> Iterator[tuple[str, Any]]:
         groups = self._groups()
         self._ever.update(groups)
-        if not self._status.keys() <= self._names.keys() and now - self._dumped > 10 * bool(self._names):
+        if self._status.keys() - self._names.keys() - self._sought and now - self._dumped > _QUIET:
             self._dump()  # learn a new group's name before the ring forgets it
-            self._dumped = now
+            self._sought, self._dumped = set(self._status), now
         if self._closed != (not groups):
             self._closed = not groups
             yield "issued", (self.issued(), self._closed)
@@ -159,9 +160,10 @@ class Recorder:
     def _snapshot(self, groups: dict[str, list[int]], top: Any) -> dict[str, Any]:
         if self._place:
             self._entries = None  # an entry can retire after the counters last moved
-        current = {key for name, key in self._current().items() if name in groups}
         # NCCL records a batch of sends and receives as "coalesced", though not every member need take part.
         entries = [e for e in self._dump() if not e.get("is_p2p") and not e["profiling_name"].endswith(":coalesced")]
+        self._name_evicted(list(groups))
+        current = {key for name, key in self._current().items() if name in groups}
         pending = [
             index
             for index, entry in enumerate(entries)
@@ -179,6 +181,14 @@ class Recorder:
             "familiar": familiarity(history[: pending[0] + 1]) if pending else 0,
             "stack": frames.stack(top),
         }
+
+    def _name_evicted(self, live: list[str]) -> None:
+        """Gloo numbers its groups as they are made. Below one whose number is its position, none can be missing."""
+        if all(backend == "gloo" for backend, _ in self._status):
+            fitting = [number for (_, number), name in self._names.items() if live[number : number + 1] == [name]]
+            for number in range(max(fitting, default=0)):
+                if ("gloo", number) in self._status:
+                    self._names.setdefault(("gloo", number), live[number])
 
     def _groups(self) -> dict[str, list[int]]:
         world: Any = getattr(self._c10d, "_world", None)

@@ -164,12 +164,17 @@ def translate(
         local_rank_argument=not flags.no_local_rank,
         here=not remote,
         only_node=flags.node_rank if flags.no_ssh else None,
-        venv_script=f"source {flags.venv_script}" if flags.venv_script and remote else "",
+        venv_script=_source(flags.venv_script) if flags.venv_script and remote else "",
         cores=(flags.bind_core_list or "all") if flags.bind_cores_to_rank else "",
         log_prefix=os.path.join(logs, time.strftime("%Y%m%d%H%M%S")) if logs != "None" else "",
         index_devices=devices,
     )
     return submission.resolve(spec, chosen, environ, deepspeed=style), notes
+
+
+def _source(script: str) -> str:
+    """DeepSpeed looks for it from the login's folder. Failing that, we look from the job's."""
+    return f"cd; [ -e {script.partition(' ')[0]} ] || cd - >/dev/null; source {script}"
 
 
 def _check(flags: argparse.Namespace) -> None:

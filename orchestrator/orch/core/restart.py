@@ -51,7 +51,7 @@ def decide(
     if not policy.max or history[-1].cause.kind in _FINAL:
         return Decision()
     if len(history) > policy.max:
-        return Decision(reason=f"Not restarting: all {policy.max} restarts are used up.")
+        return Decision(reason=f"Not restarting: restart.max is {policy.max}.")
     if _is_dead_end(history):
         return Decision(reason=f"Not restarting: the same exception ended {_SAME_IN_A_ROW} attempts with no progress.")
     chosen, left, replaced = list(hosts), list(spares), {}

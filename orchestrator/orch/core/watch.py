@@ -28,6 +28,8 @@ class Watch:
         self.collectives = 0
         self._waiting: set[int] = set()
         self._snapshots: dict[int, m.Snapshot] = {}
+        self._judged: object = None
+        self._finding: deadlock.Finding | None = None
         self._suspicion: tuple[object, float] = (None, now)
         self._offsets: dict[int, float] = {}
         self._arrivals: dict[str, dict[int, dict[int, float]]] = {}
@@ -66,13 +68,17 @@ class Watch:
 
     def deadlock(self, now: float) -> deadlock.Finding | None:
         """A finding that has held."""
-        views = {
-            number: snapshot.view
+        fresh = {
+            number: snapshot.serial
             for number, snapshot in self._snapshots.items()
             if (rank := self.ranks.get(number)) and rank.serial == snapshot.serial and now - rank.heard < _FRESH
         }
-        live = self.plan.world_size - len(self.exited)
-        finding = deadlock.find(deadlock.Evidence(views, self.exited, live, self.plan.host_of)) if views else None
+        if (fresh, len(self.exited)) != self._judged:
+            self._judged = fresh, len(self.exited)
+            views = {number: self._snapshots[number].view for number in fresh}
+            live = self.plan.world_size - len(self.exited)
+            self._finding = deadlock.find(deadlock.Evidence(views, self.exited, live, self.plan.host_of))
+        finding = self._finding
         basis = finding and {number: self.ranks[number].serial for number in finding.witnesses}
         if basis != self._suspicion[0]:
             self._suspicion = basis, now

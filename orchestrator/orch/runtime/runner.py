@@ -52,6 +52,7 @@ class Runner:
         self._watching: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
+        self._retiring: list[Session] = []  # the previous attempt's
         self._incarnation = 0
         self._saved_as: object = None
         self._save_at: float | None = None
@@ -93,7 +94,7 @@ class Runner:
             await self.journal.close()
             self.ended.set()
         finally:
-            for session in self.sessions:
+            for session in (*self._retiring, *self.sessions):
                 session.abandon()
             for task in self._tasks:
                 task.cancel()
@@ -207,7 +208,7 @@ class Runner:
             session.send(message)
 
     def _open(self, command: e.Open) -> None:
-        plan, old = command.plan, self.sessions
+        plan, self._retiring = command.plan, self.sessions
         epoch = self._incarnation * _EPOCHS_PER_SERVER
         sessions: list[Session] = []
 
@@ -219,7 +220,7 @@ class Runner:
             self.step(e.Condemn(plan.attempt, cause))
 
         async def connect() -> None:
-            await self._release(old)
+            await self._release(self._retiring)
             if not plan.launch.attached:
                 await self.journal.saved()  # a later server must know of this attempt, and use higher epochs
             stored = await self.journal.open_logs(plan.attempt, recover=not command.create)

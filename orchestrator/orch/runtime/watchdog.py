@@ -91,17 +91,24 @@ class Watchdog:
         self._said.add(what)
         return new
 
+    def _busy(self) -> dict[int, Session]:
+        """The nodes that still have ranks."""
+        running = self.watch.ranks.keys()
+        return {
+            node: session for node, session in enumerate(self._sessions) if not running.isdisjoint(session.seat.ranks)
+        }
+
     def _broadcast(self, message: m.Message) -> None:
         for session in self._sessions:
             session.send(message)
 
     async def _ask_stacks(self, last_resort: bool = False, wait: float = _STACK_WAIT) -> Entries:
         number = next(self._numbers)
-        _, entries, answered = self._requests[number] = set(range(len(self._sessions))), [], asyncio.Event()
+        _, entries, answered = self._requests[number] = set(self._busy()), [], asyncio.Event()
         self._broadcast(m.AskStacks(number, last_resort))
         try:
             with suppress(TimeoutError):
-                await asyncio.wait_for(answered.wait(), wait)
+                await asyncio.wait_for(answered.wait(), wait if self.watch.ranks else 0)
         finally:
             del self._requests[number]
         return entries
@@ -123,7 +130,7 @@ class Watchdog:
         kill = hang.kill_after is not None and now - since >= hang.kill_after
         warn = hang.warn_after is not None and now - since >= hang.warn_after and since not in self._said
         # A node that cannot be heard may be making progress.
-        if not (kill or warn) or any(session.silence > _STACK_WAIT and not session.empty for session in self._sessions):
+        if not (kill or warn) or any(session.silence > _STACK_WAIT for session in self._busy().values()):
             return
         if kill:
             await asyncio.sleep(1.5)  # for a beat from every node, in case progress has just been made
