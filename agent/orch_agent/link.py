@@ -19,6 +19,7 @@ _LAST_WORDS = 2.0  # seconds for the agent's final bytes to leave through a conn
 def main(probe_files: dict[str, bytes]) -> int:
     prefix = _read_exactly(wire.PREFIX.size)
     frame = prefix + _read_exactly(sum(wire.PREFIX.unpack(prefix)))
+    signal.alarm(0)  # the first stage set it
     (first,) = wire.Decoder().feed(frame)
     if isinstance(first, Clean):
         return _answer(reaper.clean(first.dry_run, first.tags))

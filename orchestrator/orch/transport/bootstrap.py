@@ -16,10 +16,11 @@ from .channel import Channel, DialError
 
 # It runs on whatever python3 comes first, which may be too old, so it uses nothing recent.
 _FIRST_STAGE = r"""
-import fcntl, marshal, sys
+import _signal, fcntl, marshal, sys
+_signal.alarm(45)  # until the link has its first frame; behind a cut cable that may never come
 # SIGCONT for us when stdin has data or closes, so that a link which was stopped cannot outlast its connection.
 fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
-fcntl.fcntl(0, fcntl.F_SETSIG, __import__("_signal").SIGCONT)
+fcntl.fcntl(0, fcntl.F_SETSIG, _signal.SIGCONT)
 fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
 if sys.version_info < (3, 9):
     loader = open("/proc/self/cmdline").read().split("\0")[6]
