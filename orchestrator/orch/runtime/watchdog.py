@@ -19,7 +19,7 @@ from .session import Session
 
 _LOOK = 0.2
 _STACK_WAIT = 3.0
-_FIRST_SURVEY, _SURVEY = 4.0, 15.0  # a survey costs each rank up to 20 ms
+_FIRST_SURVEY, _SURVEY = 2.0, 14.0  # a survey costs each rank up to 20 ms
 _SIGHT_AFTER = 10.0
 _BLIND = {
     m.UNSEEN: "not monitored: no probe reported (not Python, run with -I, -E or -S, or PYTHONPATH was overwritten)",
@@ -64,20 +64,29 @@ class Watchdog:
     async def run(self) -> None:
         """While the attempt runs."""
         began = self.watch.progressed = time.monotonic()
-        survey, judged = began + _FIRST_SURVEY, True
-        while True:
+        surveying = asyncio.create_task(self._survey())
+        try:
+            while True:
+                await asyncio.sleep(_LOOK)
+                now = time.monotonic()
+                await self._look_for_deadlock(now)
+                await self._look_for_stall(now)
+                if now - began > _SIGHT_AFTER:
+                    self.mention_blind_spots(running=True)
+        finally:
+            surveying.cancel()
+
+    async def _survey(self) -> None:
+        """Soon after the first collective, then less and less often."""
+        while not self.watch.collectives:
             await asyncio.sleep(_LOOK)
-            now = time.monotonic()
-            await self._look_for_deadlock(now)
-            await self._look_for_stall(now)
-            if now - began > _SIGHT_AFTER:
-                self.mention_blind_spots(running=True)
-            if now >= survey and judged:
-                self._broadcast(m.AskArrivals(max(16, min(500, 100_000 // self._plan.world_size))))
-                judged = False
-            elif now >= survey + 1:
-                self._look_for_straggler()
-                survey, judged = now + min(_SURVEY, now - began), True
+        pause = _FIRST_SURVEY
+        while True:
+            await asyncio.sleep(pause)
+            self._broadcast(m.AskArrivals(max(16, min(500, 100_000 // self._plan.world_size))))
+            await asyncio.sleep(1)
+            self._look_for_straggler()
+            pause = min(pause * 1.5, _SURVEY)
 
     def mention_blind_spots(self, running: bool) -> None:
         for sight, why in _BLIND.items() if self._plan.launch.spec.probe else ():
