@@ -57,6 +57,7 @@ class Cluster:
         self._sshd = sshd or {}
         self._keepers = {}
         self._init = {}
+        self._spaces = {}  # held open: a dead host's pid is reused, but an open namespace's id is not
         self._started = []
 
     def __enter__(self):
@@ -75,7 +76,9 @@ class Cluster:
             process.kill()
         for process in (*self._keepers.values(), *self._started):
             process.wait()
-        wait_for(lambda: not any(Path(f"/proc/{pid}/ns/pid").exists() for pid in self._init.values()), 5)
+        wait_for(lambda: not any(map(self._is_on, self._spaces)), 5)
+        while self._spaces:
+            os.close(self._spaces.popitem()[1])
         shutil.rmtree(self.root, ignore_errors=True)
 
     def address(self, host):
@@ -85,7 +88,7 @@ class Cluster:
     def popen(self, host, argv, env=None, cwd=None, **options):
         """Start `argv` on `host` with a login's environment plus `env`."""
         login = {"HOME": str(self.home), "USER": "root", "LOGNAME": "root", "PATH": PATH, "LANG": "C.UTF-8"}
-        enter = ["nsenter", "-t", str(self._init[host]), "-n", "-m", "-u", "-p", "env", "-C", str(cwd or self.home)]
+        enter = ["nsenter", "-t", str(self._first(host)), "-n", "-m", "-u", "-p", "env", "-C", str(cwd or self.home)]
         options.setdefault("stdin", subprocess.DEVNULL)
         self._started.append(subprocess.Popen([*enter, *map(str, argv)], env=login | (env or {}), **options))
         return self._started[-1]
@@ -98,18 +101,15 @@ class Cluster:
 
     def path(self, host, path):
         """A path as `host` sees it."""
-        return Path(f"/proc/{self._init[host]}/root{path}")
+        return Path(f"/proc/{self._first(host)}/root{path}")
 
     def processes(self, *hosts):
         """{pid on this machine: (host, name, command line)} of the live processes, apart from the ssh listeners."""
-        spaces = {}
-        for host in hosts or self.hosts:
-            with suppress(OSError):
-                spaces[os.readlink(f"/proc/{self._init[host]}/ns/pid")] = host
+        spaces = {self._space(host): host for host in hosts or self.hosts}
         found = {}
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with suppress(OSError):
-                host = spaces.get(os.readlink(f"/proc/{pid}/ns/pid"))
+                host = spaces.get(space_of(pid))
                 if host and pid != self._init[host] and (command := Path(f"/proc/{pid}/cmdline").read_bytes()):
                     name = Path(f"/proc/{pid}/comm").read_text().strip()
                     found[pid] = host, name, command.replace(b"\0", b" ").decode(errors="replace").strip()
@@ -117,9 +117,13 @@ class Cluster:
 
     def kill(self, pid, number=signal.SIGKILL):
         """Signal a process, but only one of this cluster's."""
-        if pid in self.processes():
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+        with suppress(ProcessLookupError):
+            handle = os.pidfd_open(pid)  # before the check, so that the pid cannot change hands after it
+            try:
+                if space_of(pid) in map(self._space, self.hosts):
+                    signal.pidfd_send_signal(handle, number)
+            finally:
+                os.close(handle)
 
     def unplug(self, node):
         """Drop the node's packets silently, both ways."""
@@ -130,7 +134,17 @@ class Cluster:
 
     def power_off(self, node):
         self.unplug(node)
-        os.kill(self._init[node], signal.SIGKILL)
+        self.kill(self._first(node))
+
+    def _space(self, host):
+        return os.readlink(f"/proc/self/fd/{self._spaces[host]}")
+
+    def _is_on(self, host):
+        return space_of(self._init[host]) == self._space(host)
+
+    def _first(self, host):
+        assert self._is_on(host), f"{host} is off"
+        return self._init[host]
 
     def _write_files(self):
         self.root.chmod(0o755)
@@ -184,9 +198,10 @@ class Cluster:
             )
         assert wait_for((self.root / f"{host}.ready").exists, 30), f"{host} did not boot: {log.read_text()}"
         self._init[host] = child_of(keeper.pid)
+        self._spaces[host] = os.open(f"/proc/{self._init[host]}/ns/pid", os.O_RDONLY)
 
     def _ip(self, host, *commands):
-        enter = ["nsenter", "-t", str(self._init[host]), "-n", "ip", "-batch", "-"]
+        enter = ["nsenter", "-t", str(self._first(host)), "-n", "ip", "-batch", "-"]
         subprocess.run(enter, input="\n".join(commands) + "\n", text=True, check=True, env={"PATH": SYSTEM_PATH})
 
     def _wire(self):
@@ -197,6 +212,13 @@ class Cluster:
             cable = f"link add {node} type veth peer name eth0 netns {self._init[node]}"
             self._ip("head", cable, f"link set {node} master switch up")
             self._ip(node, f"addr add {self.address(node)}/16 dev eth0", "link set eth0 up")
+
+
+def space_of(pid):
+    try:
+        return os.readlink(f"/proc/{pid}/ns/pid")
+    except OSError:
+        return None
 
 
 def child_of(pid):

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import shutil
 import signal
 import textwrap
@@ -63,8 +62,7 @@ class Command:
         return self.process.returncode
 
     def signal(self, number):
-        pid = self.pid
-        os.kill(pid, number)
+        self._site.kill(self.pid, number)
         if number == signal.SIGCONT:  # nsenter stops itself when its child does
             self.process.send_signal(number)
 
