@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _signal: Any = __import__("_signal")  # `signal` and `socket` would pull in enum and slow every rank's start
 _socket: Any = __import__("_socket")
 
-_POLL = 0.25
+_POLL, _POLL_WHILE_MOVING = 0.25, 0.5  # each look takes the GIL, which costs only a script that is getting somewhere
 _DISTRIBUTED = "torch.distributed.distributed_c10d"
 
 
@@ -64,7 +64,8 @@ class Watch:
         self._joined = False
         self._crashed = False
         self._finished = False
-        self._last_pulse: object = None
+        self._last_pulse: Any = None
+        self._pause = _POLL
 
     def connect(self) -> None:
         if self._socket is None:
@@ -115,7 +116,7 @@ class Watch:
                 poll = select.poll()
                 if self._socket:
                     poll.register(self._socket, select.POLLIN)
-                questions = self._socket.recv(4096) if poll.poll(_POLL * 1000) else None
+                questions = self._socket.recv(4096) if poll.poll(self._pause * 1000) else None
                 with self._lock:
                     if self._finished or questions == b"":
                         return
@@ -140,6 +141,7 @@ class Watch:
             if kind != "pulse" or body != self._last_pulse or body[2]:
                 self._send(kind, body)
             if kind == "pulse":
+                self._pause = _POLL_WHILE_MOVING if self._last_pulse and body[1] > self._last_pulse[1] else _POLL
                 self._last_pulse = body
 
     def _find_recorder(self) -> Recorder | None:

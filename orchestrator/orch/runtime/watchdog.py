@@ -19,7 +19,7 @@ from .session import Session
 
 _LOOK = 0.2
 _STACK_WAIT = 3.0
-_FIRST_SURVEY, _SURVEY = 2.0, 14.0  # a survey costs each rank up to 20 ms
+_FIRST_SURVEY, _SURVEY = 2.0, 59.0  # a survey costs each rank about 20 ms
 _SIGHT_AFTER = 10.0
 _BLIND = {
     m.UNSEEN: "not monitored: no probe reported (not Python, run with -I, -E or -S, or PYTHONPATH was overwritten)",
