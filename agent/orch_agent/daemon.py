@@ -19,6 +19,7 @@ from .machine import Life
 from .monitor import Monitor
 from .ranks import Ranks
 from .uplink import Uplink
+from .waker import TURN, Waker
 
 _ABSENT = 3.0  # seconds of silence after which ranks no longer wait for the coordinator to take their output
 _GATHER = 0.004  # a pause after a small read, so that unbuffered ranks cost one frame per batch and not per line
@@ -40,6 +41,7 @@ class Agent:
         stop_signal = signal.Signals["SIG" + attach.stop_signal]
         self._graceful = signalling.GracefulStop(stop_signal)
         self._life = Life(self._now, attach.lease, attach.grace)
+        self._waker = Waker()
         self._loop = loop = Loop()
         self._children = Children(loop)
         self._uplink = Uplink(loop, listener, attach.attempt, self._obey, self._link_closed)
@@ -75,6 +77,8 @@ class Agent:
         return (m.Empty, 0) in self._facts
 
     def _turn(self) -> None:
+        # By the end of the lease, since a restart is fenced on it even if the guardian has died.
+        self._waker.set(max(self._life.lease_end - time.monotonic(), TURN) + 0.5)
         read_before = self._ranks.bytes_read
         ready = self._loop.wait(self._next_deadline() - time.monotonic())
         self._now = time.monotonic()

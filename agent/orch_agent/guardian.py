@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from . import daemon, ownership, procs, reaper
 from .messages import GUARDIAN_SLACK, KILL_WAIT, Attach
+from .waker import TURN, Waker
 
 
 def main(attach: Attach, listener: socket.socket, probe_files: dict[str, bytes]) -> None:
@@ -54,9 +55,11 @@ def _watch(agent: int, channel: socket.socket, attach: Attach) -> None:
     """Return when the agent has gone, or has had every chance to."""
     procs.signal_on_activity(channel.fileno(), os.getpid(), signal.SIGCONT)  # a stopped guardian wakes itself
     lease_end = time.monotonic() + attach.lease
+    waker = Waker()
     while True:
+        waker.set()
         overdue = time.monotonic() - lease_end
-        if select.select([channel], [], [], min(max(0.2 - overdue, 0.1), 3600))[0]:
+        if select.select([channel], [], [], min(max(0.2 - overdue, 0.1), TURN))[0]:
             data = b""
             with suppress(ConnectionError):
                 data = channel.recv(8)

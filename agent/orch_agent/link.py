@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from . import ownership, procs, reaper, wire
 from .messages import AGENT_CLOSED, VERSION, Attach, Clean, Gone, Message, Refused
+from .waker import TURN, Waker
 
 _CHUNK = 256 << 10
 _LAST_WORDS = 2.0  # seconds for the agent's final bytes to leave through a connection that may be dead
@@ -20,6 +21,8 @@ def main(probe_files: dict[str, bytes]) -> int:
     prefix = _read_exactly(wire.PREFIX.size)
     frame = prefix + _read_exactly(sum(wire.PREFIX.unpack(prefix)))
     signal.alarm(0)  # the first stage set it
+    waker = Waker()
+    waker.set()
     (first,) = wire.Decoder().feed(frame)
     if isinstance(first, Clean):
         return _answer(reaper.clean(first.dry_run, first.tags))
@@ -39,7 +42,7 @@ def main(probe_files: dict[str, bytes]) -> int:
         return _answer(Refused("another user holds the agent's socket"))
     # A link that was stopped wakes when the agent speaks or dies, so it can neither cut off nor outlast the job.
     procs.signal_on_activity(agent.fileno(), os.getpid(), signal.SIGCONT)
-    agent_closed = _copy(agent, frame)
+    agent_closed = _copy(agent, frame, waker)
     agent.close()
     if guardian and first.stay:
         os.waitpid(guardian, 0)  # bounded by the guardian's own deadline
@@ -81,7 +84,7 @@ def _start_guardian(attach: Attach, probe_files: dict[str, bytes]) -> int:
         return pid
 
 
-def _copy(agent: socket.socket, inbound: bytes) -> bool:
+def _copy(agent: socket.socket, inbound: bytes, waker: Waker) -> bool:
     """Copy both ways until one side ends. True if it was the agent."""
     node = agent.fileno()
     for fd in (0, 1, node):
@@ -89,13 +92,14 @@ def _copy(agent: socket.socket, inbound: bytes) -> bool:
     outbound = b""
     deadline = None
     while deadline is None or time.monotonic() < deadline:
+        waker.set()
         poll = select.poll()
         if deadline is None:
             poll.register(0, 0 if inbound else select.POLLIN)
         if deadline is None or not outbound:
             poll.register(node, (0 if outbound else select.POLLIN) | (select.POLLOUT if inbound else 0))
         poll.register(1, select.POLLOUT if outbound else 0)
-        for fd, events in poll.poll(None if deadline is None else 100):
+        for fd, events in poll.poll(TURN * 1000 if deadline is None else 100):
             closed = events & (select.POLLHUP | select.POLLERR)
             with suppress(BlockingIOError):
                 if fd == node:

@@ -239,3 +239,32 @@ def test_a_ranks_own_255_is_not_an_ssh_failure(site):
 def test_a_signal_is_named(site):
     site.run("if last: os.kill(os.getpid(), signal.SIGSEGV)\ntime.sleep(600)", 139)
     assert site.cause["message"] == "rank 3 on n2 was killed by SIGSEGV"
+
+
+def test_an_agent_frozen_after_its_guardian_died_still_ends_its_ranks(site):
+    site.job(STUBBORN, grace="4s", node_timeout="5s")
+    command = site.submit()
+    site.wait_started()
+    site.kill(*site.find("n2", "guardian"))
+    assert wait_for((site.home / "term.3").exists)
+    site.kill(*site.find("n2", "agent"), signal.SIGSTOP)
+    command.finish(255)
+    site.assert_empty()
+
+
+def test_a_guardian_frozen_after_its_agent_died_still_leaves(site):
+    site.add_user("ann")
+    site.write("hostfile", "ann@n1 slots=1\n")
+    # A child beyond ann's KILL keeps the guardian at its last task for long enough to be hit there.
+    site.shell("n1", "mount -t tmpfs -o suid tmpfs /mnt; install -m 4755 /usr/bin/setpriv /mnt/become")
+    code = "subprocess.Popen('/mnt/become --reuid 0 sleep 600'.split())\ntime.sleep(600)"
+    site.job(code, python="/usr/bin/python3")
+    command = site.submit()
+    assert wait_for(lambda: any(name == "sleep" for _, name, _ in site.processes("n1").values()))
+    (guardian,) = site.find("n1", "guardian")
+    command.signal(signal.SIGKILL)  # or a new link would sweep the guardian away
+    site.kill(*site.find("n1", "agent"))
+    assert wait_for(lambda: not site.find("n1", "job.py") and not site.find("n1", "agent"))
+    time.sleep(0.5)  # for the wake-up that the agent's death gives it to pass
+    site.kill(guardian, signal.SIGSTOP)
+    site.assert_empty(ignore=["sleep 600"])
