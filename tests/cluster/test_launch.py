@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ import pytest
 
 from lab.cluster import PATH, wait_for
 from lab.site import REPOSITORY
+from orch.transport import bootstrap
+from orch.transport.channel import SCRIPT
 
 AWKWARD = ["a b", "", "it's", '{"k": 1}', "$HOME", "*", "x;y", "%n", "two\nlines", "naïve 训练 🚀"]
 ALL_REDUCE = """
@@ -293,3 +296,13 @@ def test_an_installed_orch_runs_beside_a_users_agent_folder(site, tmp_path, sour
     assert (packages / "orch/web/static/index.html").exists()
     assert not any((packages / name).exists() for name in ("agent", "orchestrator", "torch"))
     assert not (venv / "bin/deepspeed").exists()
+
+
+def test_a_link_whose_agent_never_arrives_gives_up(site):
+    """Its connection stays open and silent, as behind a cut cable."""
+    link = site.popen("n1", ["sh", "-c", SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with link.stdin, link.stdout:
+        link.stdin.write(bootstrap._first_line(["python3"]))
+        link.stdin.flush()
+        assert b"orch-link" in link.stdout.readline()
+        assert link.wait(120) == -signal.SIGALRM

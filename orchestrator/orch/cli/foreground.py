@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from orch.core import restart
 from orch.core.events import Cancel, Force
 from orch.core.plan import Launch
 from orch.core.text import InputError, count
@@ -47,7 +48,7 @@ def run(launch: Launch, notes: list[str], report_path: str | None, listen: str |
     raise_file_limit()
     with ExitStack() as stack:
         listeners = [stack.enter_context(sockets.listen_tcp(listen or "127.0.0.1:0", exposed_ok=False))]
-        launch, held = submission.avoid_bad_nodes(launch, home.hosts("bad-nodes"))
+        launch, held = restart.avoid_bad_nodes(launch, home.hosts("bad-nodes"))
         launch = submission.with_snapshot(launch, home)
         folder = home.job(launch.id)
         stack.callback(folder.disown)

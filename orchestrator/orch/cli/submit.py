@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orch.core import hosts, report
+from orch.core import hosts, report, restart
 from orch.core.hosts import Hostfile
 from orch.core.job import Job
 from orch.core.plan import Launch
@@ -89,7 +89,7 @@ def show_plan(launch: Launch, notes: list[str], as_json: bool, report_path: str 
     from .reportfile import ReportFile
 
     destination = ReportFile(report_path)
-    launch, held = submission.avoid_bad_nodes(launch, Home().hosts("bad-nodes"))
+    launch, held = restart.avoid_bad_nodes(launch, Home().hosts("bad-nodes"))
     _tell(notes + held)
     plan = report.planned(Job(launch))
     destination.write(plan)

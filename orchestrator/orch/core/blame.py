@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from orch_agent.messages import Outcome
 
-from .cause import NO_HOST, Cause, Kind
+from .cause import NO_HOST, Cause, Kind, hosts_of
 from .text import count, fold_hosts, name_ranks
 
 UNEVEN_FIX = (
@@ -143,7 +143,7 @@ def _deserter(
     if one.status > 0 and one.status < 128:
         return _describe(one, [o.rank for o in suspects if o.status == one.status], host_of)
     ranks = sorted(outcome.rank for outcome in suspects)
-    hosts = list(dict.fromkeys(host_of[rank] for rank in ranks))
+    hosts = hosts_of(ranks, host_of)
     how = "left the process group" if one.told else "exited with status 0"
     if behind:
         done, needed = sum(one.issued.values()), sum(first.issued.get(group, 0) for group in one.issued)
@@ -159,7 +159,7 @@ def _deserter(
 
 
 def _describe(outcome: Outcome, ranks: list[int], host_of: Mapping[int, str]) -> Cause:
-    hosts = list(dict.fromkeys(host_of[rank] for rank in ranks))
+    hosts = hosts_of(ranks, host_of)
     status = 128 - outcome.status if outcome.status < 0 else outcome.status
     if outcome.told and (outcome.status < 0 or outcome.status > 128):
         status = 1  # it ended by our signal, which says nothing of its own failure

@@ -1,5 +1,6 @@
 """The verdict on a job that did not succeed."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -23,3 +24,7 @@ class Cause:
 
     def to_json(self) -> dict[str, Any]:
         return {key: printable(value) if isinstance(value, str) else value for key, value in vars(self).items()}
+
+
+def hosts_of(ranks: Iterable[int], host_of: Mapping[int, str]) -> list[str]:
+    return list(dict.fromkeys(host_of[rank] for rank in ranks))

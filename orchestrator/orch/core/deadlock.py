@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .blame import UNEVEN_FIX
-from .cause import HUNG, Cause
+from .cause import HUNG, Cause, hosts_of
 from .stacks import format_frames, user_line
 from .text import count, fold_hosts, name_ranks
 
@@ -173,7 +173,7 @@ def _cause(
     culprits: set[int], story: str, sides: list[list[int]], views: Mapping[int, View], fix: str, evidence: Evidence
 ) -> Cause:
     ranks = sorted(culprits)
-    hosts = list(dict.fromkeys(evidence.host_of[rank] for rank in ranks))
+    hosts = hosts_of(ranks, evidence.host_of)
     blocks = []
     for side in sides[:8]:
         group, seq, *_ = views[side[0]]["pending"][0]

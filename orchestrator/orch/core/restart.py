@@ -1,10 +1,12 @@
 """Whether to try again, and on which hosts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from .cause import Cause
 from .hosts import Host
+from .plan import Launch
 from .spec import Restart
 
 _FINAL = ("cancelled", "launch", "timeout")
@@ -57,13 +59,37 @@ def decide(
     chosen, left, replaced = list(hosts), list(spares), {}
     for suspects in (unkillable, lost, {repeat_offender(history)}):
         for index, host in enumerate(chosen):
-            fits = (spare for spare in left if len(spare.slots) >= len(host.slots))
-            if host.name in suspects and (spare := next(fits, None)):
-                left.remove(spare)
-                chosen[index], replaced[host.name] = replace(spare, slots=spare.slots[: len(host.slots)]), spare.name
+            if host.name in suspects and (spare := _take_spare(host, left)):
+                chosen[index], replaced[host.name] = spare, spare.name
     if stuck := unkillable - replaced.keys():
         return Decision(reason=f"Not restarting: {', '.join(sorted(stuck))} could not be cleaned, and no spare fits.")
     return Decision(tuple(chosen), tuple(left), "", replaced)
+
+
+def avoid_bad_nodes(launch: Launch, bad: Mapping[str, Any]) -> tuple[Launch, list[str]]:
+    """Swap hosts that are remembered as bad with good spares, where there are any. Returns notes too."""
+    active, spares = list(launch.active), list(launch.spares)
+    for index, host in enumerate(active):
+        if host.name in bad and (spare := _take_spare(host, spares, avoid=bad)):
+            active[index] = spare
+            spares.append(host)
+    notes = [
+        f"{old.name} is remembered as bad ({bad[old.name].get('reason')}); "
+        + ("using it all the same" if old is new else f"using {new.name} in its place")
+        + f". `orch nodes --clear {old.name}` forgets that"
+        for old, new in zip(launch.active, active, strict=True)
+        if old.name in bad
+    ]
+    return replace(launch, hosts=(*active, *spares)), notes
+
+
+def _take_spare(host: Host, spares: list[Host], avoid: Collection[str] = ()) -> Host | None:
+    """Remove from `spares` the first that can stand in for `host`, and return it with as many slots."""
+    for spare in spares:
+        if spare.name not in avoid and len(spare.slots) >= len(host.slots):
+            spares.remove(spare)
+            return replace(spare, slots=spare.slots[: len(host.slots)])
+    return None
 
 
 def _is_dead_end(history: Sequence[Attempt]) -> bool:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .cause import hosts_of
 from .text import fold_hosts, name_ranks, printable
 
 Frame = Sequence[Any]  # file, line, function, is the user's own code
@@ -62,7 +63,7 @@ def group(entries: Sequence[Mapping[str, Any]], host_of: Mapping[int, str]) -> l
         groups.append(
             {
                 "ranks": ranks,
-                "hosts": list(dict.fromkeys(host_of[rank] for rank in ranks)),
+                "hosts": hosts_of(ranks, host_of),
                 "where": printable(user_line(frames)) if frames else "",
                 "note": note,
                 "stack": printable("\n".join([format_frames(frames), *others]).rstrip()),

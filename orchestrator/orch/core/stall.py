@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import stacks
-from .cause import HUNG, Cause
+from .cause import HUNG, Cause, hosts_of
 from .text import duration, fold_hosts, name_ranks
 
 Entry = Mapping[str, Any]
@@ -26,7 +26,7 @@ def describe(
     late = halted or [entry for entry in building if not entry.get("lock")] or locked or working or entries
     waiting = [entry for entry in entries if waits(entry)] if working else []
     ranks = sorted(entry["rank"] for entry in late)
-    hosts = list(dict.fromkeys(host_of[rank] for rank in ranks))
+    hosts = hosts_of(ranks, host_of)
     message = f"no progress for {duration(round(seconds))}"
     step = "If this is normal for the job, raise hang.warn_after and hang.kill_after; `orch stacks` shows more."
     if late:

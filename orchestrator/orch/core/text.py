@@ -47,10 +47,10 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.0) -> str:
+def nearest(word: str, choices: Iterable[str]) -> str:
     import difflib
 
-    return next(iter(difflib.get_close_matches(word[:100], list(choices), 1, cutoff)), "")
+    return next(iter(difflib.get_close_matches(word[:100], list(choices), 1, 0)), "")
 
 
 def fold_numbers(numbers: Iterable[int], width: int = 0) -> str:

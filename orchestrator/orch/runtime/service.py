@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from orch.core import restart
 from orch.core.cause import CANCELLED
 from orch.core.events import Cancel, Force
 from orch.core.hosts import Host
@@ -215,7 +216,7 @@ class Service(Jobs):
         bad = self.home.hosts("bad-nodes")
         for job_id, hosts in self.pool.admit(bad):
             runner = self.runners[job_id]
-            launch, notes = submission.avoid_bad_nodes(replace(runner.job.launch, hosts=hosts), bad)
+            launch, notes = restart.avoid_bad_nodes(replace(runner.job.launch, hosts=hosts), bad)
             runner.begin(launch)
             for note in notes:
                 runner.warn("warning", note)

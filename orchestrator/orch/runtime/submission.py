@@ -91,25 +91,6 @@ def resolve(spec: JobSpec, chosen: Sequence[Host], environ: Mapping[str, str], *
     return launch
 
 
-def avoid_bad_nodes(launch: Launch, bad: Mapping[str, Any]) -> tuple[Launch, list[str]]:
-    """Swap hosts that are remembered as bad with good spares, where there are any. Returns notes too."""
-    active, spares = list(launch.active), list(launch.spares)
-    for index, host in enumerate(active):
-        fits = (n for n, spare in enumerate(spares) if spare.name not in bad and len(spare.slots) >= len(host.slots))
-        if host.name in bad and (n := next(fits, None)) is not None:
-            spare = spares.pop(n)
-            active[index] = replace(spare, slots=spare.slots[: len(host.slots)])
-            spares.append(host)
-    notes = [
-        f"{old.name} is remembered as bad ({bad[old.name].get('reason')}); "
-        + ("using it all the same" if old is new else f"using {new.name} in its place")
-        + f". `orch nodes --clear {old.name}` forgets that"
-        for old, new in zip(launch.active, active, strict=True)
-        if old.name in bad
-    ]
-    return replace(launch, hosts=(*active, *spares)), notes
-
-
 def with_snapshot(launch: Launch, home: Home) -> Launch:
     spec = launch.spec
     if not spec.sync:
