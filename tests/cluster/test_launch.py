@@ -298,11 +298,17 @@ def test_an_installed_orch_runs_beside_a_users_agent_folder(site, tmp_path, sour
     assert not (venv / "bin/deepspeed").exists()
 
 
-def test_a_link_whose_agent_never_arrives_gives_up(site):
-    """Its connection stays open and silent, as behind a cut cable."""
-    link = site.popen("n1", ["sh", "-c", SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    with link.stdin, link.stdout:
+def test_a_login_that_goes_silent_gives_up_at_either_stage(site):
+    """The connection stays open, as behind a cut cable."""
+    shell, link = (site.popen("n1", ["sh", "-c", SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in "12")
+    with shell.stdin, shell.stdout, link.stdin, link.stdout:
         link.stdin.write(bootstrap._first_line(["python3"]))
         link.stdin.flush()
         assert b"orch-link" in link.stdout.readline()
-        assert link.wait(120) == -signal.SIGALRM
+        assert (shell.wait(120), link.wait(120)) == (1, -signal.SIGALRM)
+        site.assert_empty()
+
+
+def test_a_node_without_the_timeout_command(site):
+    site.shell("n2", "mount --bind /dev/null /usr/bin/timeout")
+    assert site.run("print('ran')").out.count("ran\n") == 4

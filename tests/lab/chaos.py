@@ -117,8 +117,7 @@ class Round:
                 self.end()
             for _, fault, host in (entry for entry in self.plan if entry[0] == phase):
                 time.sleep(self.chance.uniform(0, {"launch": 0.9, "running": 0.4, "stopping": 0.2}[phase]))
-                # Its target may not have been born yet.
-                if wait_for(lambda fault=fault, host=host: self.strike(fault, host), 3 * (phase != "stopping"), 0.02):
+                if self.land(fault, host, patience=0 if phase == "stopping" else 15):
                     self.struck.append((phase, fault, host))
         self.wait(self.over, "the job hangs")
         self.judge()
@@ -166,6 +165,15 @@ class Round:
         elif self.command.running:
             with suppress(OSError, ValueError):
                 self.command.signal(signal.SIGINT)
+
+    def land(self, fault, host, patience):
+        """Its target may not have been born yet."""
+        deadline = time.monotonic() + patience
+        while not self.strike(fault, host):
+            if time.monotonic() > deadline or self.coordinator_away or self.over():
+                return False
+            time.sleep(0.02)
+        return True
 
     def strike(self, fault, host):
         """False if there was nothing to hit at that moment."""

@@ -10,7 +10,8 @@ from orch.core.hosts import Host
 from orch.core.text import printable
 
 # The one remote command. sh, csh and fish all parse it alike, and it holds nothing of the job.
-SCRIPT = 'IFS= read -r line && eval "$line"'
+# Behind a cut cable the line may never come, and `read` has no deadline, so it serves only where `timeout` is missing.
+SCRIPT = 'line=$(timeout 45 head -n 1 2>/dev/null) || { [ $? -gt 125 ] && IFS= read -r line; } && eval "$line"'
 COMMAND = f"exec sh -c '{SCRIPT}'"
 
 
