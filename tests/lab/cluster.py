@@ -40,10 +40,11 @@ def missing():
     return f"the ssh test hosts need {', '.join(absent)}" if absent else None
 
 
-def wait_for(condition, seconds=60, step=0.01):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()) and time.monotonic() < deadline:
-        time.sleep(step)
+def wait_for(condition, seconds=60, step=None):
+    """Without a `step` it looks less often as time passes, to leave the cores to what it waits for."""
+    began = time.monotonic()
+    while not (result := condition()) and (waited := time.monotonic() - began) < seconds:
+        time.sleep(step or min(0.01 + waited / 100, 0.1))
     return result
 
 
