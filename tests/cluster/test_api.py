@@ -114,7 +114,7 @@ def test_schemathesis_finds_no_server_error(make_site):
     site = make_site(0)
     server = site.start("python", PROGRAMS / "inert_server.py").said("ready")
     job = server.out.split()[1]
-    # Half of the calls name a job that exists, or they would all end at the 404.
+    # The routes of one job are also called with a job that exists, or they would all end at the 404.
     site.write("known.toml", f'[parameters]\n"path.id" = "{job}"\n')
     options = [
         "--checks",
@@ -126,7 +126,8 @@ def test_schemathesis_finds_no_server_error(make_site):
         "-H",
         f"Authorization: Bearer {CONTROL}",
     ]
-    for config in (["--config-file", "known.toml"], []):
-        run = site.start("schemathesis", *config, "run", "http://127.0.0.1:8470/openapi.json", *options).finish(0)
+    for config, only in ((["--config-file", "known.toml"], ["--include-path-regex", r"\{id\}"]), ([], [])):
+        schema = "http://127.0.0.1:8470/openapi.json"
+        run = site.start("schemathesis", *config, "run", schema, *only, *options).finish(0)
         assert re.search(r"\d{3,} generated", run.out), run.out
     assert "Traceback" not in server.err
