@@ -91,6 +91,8 @@ class Cluster:
         login = {"HOME": str(self.home), "USER": "root", "LOGNAME": "root", "PATH": PATH, "LANG": "C.UTF-8"}
         enter = ["nsenter", "-t", str(self._first(host)), "-n", "-m", "-u", "-p", "env", "-C", str(cwd or self.home)]
         options.setdefault("stdin", subprocess.DEVNULL)
+        # nsenter stops when its child does, and in our process group it would be hung up if our own shell then left.
+        options.setdefault("start_new_session", True)
         self._started.append(subprocess.Popen([*enter, *map(str, argv)], env=login | (env or {}), **options))
         return self._started[-1]
 
