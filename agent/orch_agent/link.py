@@ -23,6 +23,7 @@ def main(probe_files: dict[str, bytes]) -> int:
     signal.alarm(0)  # the first stage set it
     waker = Waker()
     waker.set()
+    _dismiss_minder()
     (first,) = wire.Decoder().feed(frame)
     if isinstance(first, Clean):
         return _answer(reaper.clean(first.dry_run, first.tags))
@@ -47,10 +48,30 @@ def main(probe_files: dict[str, bytes]) -> int:
     if guardian and first.stay:
         os.waitpid(guardian, 0)  # bounded by the guardian's own deadline
     elif guardian and agent_closed:
-        deadline = time.monotonic() + 0.5
-        while not reaper.reap() and time.monotonic() < deadline:
-            time.sleep(0.002)
+        _reap_briefly(guardian)
     return AGENT_CLOSED if agent_closed else 0
+
+
+def _dismiss_minder() -> None:
+    """End the subshell that stood in for the waker."""
+    minder = int(os.environ.pop("ORCH_MINDER"))
+    with suppress(ChildProcessError, ProcessLookupError):
+        # Only a live child's pid is sure to be the minder's. Behind a wrapper that forks, it ends after the wrapper.
+        if os.waitpid(minder, os.WNOHANG)[0]:
+            return
+        os.kill(minder, signal.SIGTERM)  # so that it takes its `sleep` along
+        if not _reap_briefly(minder):
+            os.kill(minder, signal.SIGKILL)
+
+
+def _reap_briefly(child: int) -> bool:
+    deadline = time.monotonic() + 0.5
+    with suppress(ChildProcessError):
+        while not os.waitpid(child, os.WNOHANG)[0]:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
+    return True
 
 
 def _read_exactly(size: int) -> bytes:

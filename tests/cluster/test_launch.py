@@ -309,6 +309,28 @@ def test_a_login_that_goes_silent_gives_up_at_either_stage(site):
         site.assert_empty()
 
 
+@pytest.mark.parametrize("shell", ["dash", "bash"])
+def test_a_python_that_is_stopped_as_it_starts_is_resumed(site, shell):
+    for node in site.nodes:
+        site.shell(node, f"mount --bind /bin/{shell} /bin/sh")
+    python = site.write("stopper", '#!/bin/sh\nkill -s STOP $$\nexec python3 "$@"\n', 0o755)
+    site.job("check_in(); wait_for()")
+    command = site.submit(env={"ORCH_AGENT_PYTHON": str(python)})
+    site.wait_started()
+    assert "ORCH_MINDER" not in site.records()[0]["env"]
+    assert not site.left(*site.nodes, ignore=["orch-link", "job.py"])
+    site.go()
+    command.finish(0)
+    site.assert_empty()
+
+
+def test_a_python_behind_a_wrapper_that_forks(site):
+    python = site.write("wrapper", '#!/bin/sh\npython3 "$@"\nexit $?\n', 0o755)
+    site.job("print('ran')")
+    assert site.submit(env={"ORCH_AGENT_PYTHON": str(python)}).finish(0).out.count("ran\n") == 4
+    site.assert_empty()
+
+
 def test_a_node_without_the_timeout_command(site):
     site.shell("n2", "mount --bind /dev/null /usr/bin/timeout")
     assert site.run("print('ran')").out.count("ran\n") == 4

@@ -260,7 +260,7 @@ def test_a_guardian_frozen_after_its_agent_died_still_leaves(site):
     code = "subprocess.Popen('/mnt/become --reuid 0 sleep 600'.split())\ntime.sleep(600)"
     site.job(code, python="/usr/bin/python3")
     command = site.submit()
-    assert wait_for(lambda: any(name == "sleep" for _, name, _ in site.processes("n1").values()))
+    assert wait_for(lambda: any(line == "sleep 600" for _, _, line in site.processes("n1").values()))
     (guardian,) = site.find("n1", "guardian")
     command.signal(signal.SIGKILL)  # or a new link would sweep the guardian away
     site.kill(*site.find("n1", "agent"))

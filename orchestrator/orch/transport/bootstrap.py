@@ -43,6 +43,11 @@ exec(marshal.loads(boot) if isinstance(boot, bytes) else boot)
 main(modules, files)
 """
 _LOADER = 'import os;exec(os.environ["ORCH_BOOT"])'
+# A Python that is stopped while it starts has set no timer yet, so a subshell resumes it until the link dismisses that.
+_MINDER = (
+    "(trap 'kill -s KILL $!; wait; exit' TERM; while sleep 1 & wait $!; do kill -s CONT $$ || exit; done) "
+    "</dev/null >/dev/null 2>&1 & export ORCH_MINDER=$!"
+)
 _MARKER = re.compile(rb"\0orch-link ([0-9a-f]+)\n")
 _MOST_NOISE = 1 << 20
 
@@ -65,7 +70,8 @@ def _first_line(pythons: list[str]) -> bytes:
     )
     return os.fsencode(
         f"export ORCH_BOOT={shlex.quote(program)}; set -- {names}; for python; do shift; "
-        f'command -v "$python" >/dev/null && exec "$python" -I -S -X utf8 -c {shlex.quote(_LOADER)} orch-link "$@"; '
+        f'command -v "$python" >/dev/null || continue; {_MINDER}; '
+        f'exec "$python" -I -S -X utf8 -c {shlex.quote(_LOADER)} orch-link "$@"; '
         "done; echo 'no Python was found; install python3, or set python in the job file' >&2; exit 127\n"
     )
 
