@@ -105,10 +105,10 @@ def footprint(options):
         site.write("flood.py", FLOOD)
         site.start(*command("orch", site, "flood.py", [str(10**10)]), "--set", "log_limit=200MB", stdout=nowhere)
         sizes = []
-        for _ in range(4):
-            time.sleep(5)
+        for _ in range(8):
+            time.sleep(15)
             sizes.append(f"{kilobytes(helpers(site), 'Pss') / 1000:.1f}")
-        print(f"flood      orch       PSS every 5 s: {', '.join(sizes)} MB")
+        print(f"flood      orch       PSS every 15 s: {', '.join(sizes)} MB")
 
 
 if __name__ == "__main__":
