@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from lab.cluster import PATH, wait_for
+from lab.cluster import PATH, child_of, wait_for
 from lab.site import REPOSITORY
 from orch.transport import bootstrap
 from orch.transport.channel import SCRIPT
@@ -322,6 +322,19 @@ def test_a_python_that_is_stopped_as_it_starts_is_resumed(site, shell):
     site.go()
     command.finish(0)
     site.assert_empty()
+
+
+def test_a_python_that_dies_as_it_starts_leaves_nothing_though_nobody_reaps_it(site):
+    """Its parent is stopped, as a frozen sshd would be."""
+    login = site.popen("n1", ["sh", "-c", SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with login.stdin, login.stdout:
+        login.stdin.write(bootstrap._first_line(["python3"]))
+        login.stdin.flush()
+        assert b"orch-link" in login.stdout.readline()
+        login.send_signal(signal.SIGSTOP)
+        site.kill(child_of(login.pid))
+        site.assert_empty()
+        login.send_signal(signal.SIGCONT)
 
 
 def test_a_python_behind_a_wrapper_that_forks(site):

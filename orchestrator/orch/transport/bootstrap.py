@@ -44,8 +44,10 @@ main(modules, files)
 """
 _LOADER = 'import os;exec(os.environ["ORCH_BOOT"])'
 # A Python that is stopped while it starts has set no timer yet, so a subshell resumes it until the link dismisses that.
+# `exe` tells when Python has died: `kill` alone would succeed for as long as nobody reaps it.
 _MINDER = (
-    "(trap 'kill -s KILL $!; wait; exit' TERM; while sleep 1 & wait $!; do kill -s CONT $$ || exit; done) "
+    "(trap 'kill -s KILL $!; wait; exit' TERM; "
+    "while sleep 1 & wait $!; do [ -e /proc/$$/exe ] && kill -s CONT $$ || exit; done) "
     "</dev/null >/dev/null 2>&1 & export ORCH_MINDER=$!"
 )
 _MARKER = re.compile(rb"\0orch-link ([0-9a-f]+)\n")
