@@ -12,12 +12,12 @@ from pathlib import Path
 
 import orch_agent
 
-from .channel import Channel, DialError
+from .channel import BOOT_WAIT, Channel, DialError
 
 # It runs on whatever python3 comes first, which may be too old, so it uses nothing recent.
-_FIRST_STAGE = r"""
+_FIRST_STAGE = rf"""
 import _signal, fcntl, marshal, sys
-_signal.alarm(45)  # until the link has its first frame; behind a cut cable that may never come
+_signal.alarm({BOOT_WAIT})  # until the link has its first frame; behind a cut cable that may never come
 # SIGCONT for us when stdin has data or closes, so that a link which was stopped cannot outlast its connection.
 fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
 fcntl.fcntl(0, fcntl.F_SETSIG, _signal.SIGCONT)

@@ -9,9 +9,13 @@ from contextlib import suppress
 from orch.core.hosts import Host
 from orch.core.text import printable
 
+BOOT_WAIT = 45  # seconds that each stage of a login waits for its input
+
 # The one remote command. sh, csh and fish all parse it alike, and it holds nothing of the job.
 # Behind a cut cable the line may never come, and `read` has no deadline, so it serves only where `timeout` is missing.
-SCRIPT = 'line=$(timeout 45 head -n 1 2>/dev/null) || { [ $? -gt 125 ] && IFS= read -r line; } && eval "$line"'
+SCRIPT = (
+    f'line=$(timeout {BOOT_WAIT} head -n 1 2>/dev/null) || {{ [ $? -gt 125 ] && IFS= read -r line; }} && eval "$line"'
+)
 COMMAND = f"exec sh -c '{SCRIPT}'"
 
 
