@@ -16,7 +16,7 @@ JOBS = {
 RECORDING_ORCH = """
 import json
 from orch.cli.main import main
-from orch.core import deadlock
+from orch.diagnose import deadlock
 find = deadlock.find
 def recording(evidence):
     with open("views.json", "w") as file:

@@ -2,10 +2,11 @@ import itertools
 
 import pytest
 
-from orch.core import blame, restart, straggler
-from orch.core.cause import Cause
+from orch.core import restart
 from orch.core.hosts import Host
 from orch.core.spec import Restart
+from orch.diagnose import blame, straggler
+from orch.model.cause import Cause
 from orch_agent.messages import Outcome
 
 HOSTS = {0: "n1", 1: "n1", 2: "n2", 3: "n2"}

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from lab.site import PROGRAMS
-from orch.core import deadlock, hosts
+from orch.core import hosts
 from orch.core.plan import Launch, Plan
 from orch.core.spec import JobSpec
-from orch.core.watch import Watch
+from orch.diagnose import deadlock
+from orch.diagnose.watch import Watch
 from orch_agent import messages as m
 from orch_agent.probe import recorder
 

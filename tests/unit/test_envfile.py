@@ -1,7 +1,7 @@
 import pytest
 
 from orch.core import envfile
-from orch.core.text import InputError, decode
+from orch.model.text import InputError, decode
 from orch_agent.environment import expand
 
 

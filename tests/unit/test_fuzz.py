@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from orch.core import envfile, hosts, jobfile
 from orch.core.spec import JobSpec
-from orch.core.text import InputError, decode
+from orch.model.text import InputError, decode
 from orch_agent import messages, wire
 
 PIECES = [

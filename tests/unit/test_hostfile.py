@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orch.core import hosts
-from orch.core.text import InputError, decode, fold_hosts
+from orch.model.text import InputError, decode, fold_hosts
 
 
 def read(data):

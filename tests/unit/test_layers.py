@@ -7,13 +7,16 @@ from importlib.util import resolve_name
 
 from lab.site import REPOSITORY
 
+PURE = {"model", "diagnose", "core"}
 MAY_IMPORT = {
-    "core": set(),
-    "transport": {"core"},
-    "runtime": {"core", "transport"},
-    "compat": {"core", "runtime"},
-    "web": {"core", "transport", "runtime"},
-    "cli": {"core", "transport", "runtime", "compat", "web"},
+    "model": set(),
+    "diagnose": {"model"},
+    "core": PURE,
+    "transport": PURE,
+    "runtime": PURE | {"transport"},
+    "compat": PURE | {"runtime"},
+    "web": PURE | {"transport", "runtime"},
+    "cli": PURE | {"transport", "runtime", "compat", "web"},
 }
 IMPURE = {"asyncio", "os", "time", "socket", "subprocess", "threading", "random", "secrets", "datetime", "sys"}
 
@@ -39,15 +42,17 @@ def test_layers_import_downwards():
 
 
 def test_the_core_has_no_io_and_no_clock():
-    for file, name in imports("orchestrator", "orch/core"):
-        assert name[0] not in IMPURE and (name[0] != "orch_agent" or name[1] == "messages"), (file, name)
+    for layer in PURE:
+        for file, name in imports("orchestrator", f"orch/{layer}"):
+            assert name[0] not in IMPURE, (file, name)
+            assert name[0] != "orch_agent" or name[1] in ("messages", "evidence"), (file, name)
 
 
 def test_the_agent_uses_the_standard_library_alone_and_the_probe_only_itself():
     for file, name in imports("agent", "orch_agent"):
         assert name[0] in sys.stdlib_module_names or name[0] == "orch_agent", (file, name)
     for file, name in imports("agent", "orch_agent/probe"):
-        assert name[0] != "orch_agent" or name[1] == "probe", (file, name)
+        assert name[0] != "orch_agent" or name[1] in ("probe", "evidence"), (file, name)  # the latter only for types
 
 
 def test_a_launch_does_not_load_the_web_stack():

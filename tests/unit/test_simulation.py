@@ -9,10 +9,10 @@ from collections import Counter
 from orch.core import events as e
 from orch.core import hosts, report
 from orch.core.attempt import NEVER
-from orch.core.cause import Cause
 from orch.core.job import Job
 from orch.core.plan import Launch
 from orch.core.spec import JobSpec
+from orch.model.cause import Cause
 from orch_agent import messages as m
 
 LEASE, GRACE = 10, 4

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from orch.core import hosts, jobfile, preflight
 from orch.core.hosts import Host
 from orch.core.plan import Launch
-from orch.core.text import InputError, count, fold_hosts
+from orch.model.text import InputError, count, fold_hosts
 from orch.runtime import errands, submission, trials
 from orch.runtime.client import LocalClient, connect
 from orch.runtime.service import Service

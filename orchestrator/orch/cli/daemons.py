@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from orch.core.hosts import Host
-from orch.core.text import InputError, printable
+from orch.model.text import InputError, printable
 from orch.runtime import sockets, submission
 from orch.runtime.client import LocalClient, Unreachable
 from orch.runtime.service import Service

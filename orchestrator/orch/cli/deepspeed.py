@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from orch.compat import deepspeed
-from orch.core.text import InputError
+from orch.model.text import InputError
 from orch.runtime.store import Home, write_private
 
 from . import foreground, submit

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from orch.core import restart
 from orch.core.events import Cancel, Force
 from orch.core.plan import Launch
-from orch.core.text import InputError, count
+from orch.model.text import InputError, count
 from orch.runtime import sockets, submission
 from orch.runtime.runner import Runner
 from orch.runtime.service import Jobs, describe

@@ -7,11 +7,11 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
-from orch.core import stacks as stack_groups
 from orch.core.job import FINISHED
 from orch.core.report import Report
 from orch.core.spec import parse_duration, parse_signal
-from orch.core.text import InputError, count, duration, fold_numbers, printable
+from orch.diagnose import stacks as stack_groups
+from orch.model.text import InputError, count, duration, fold_numbers, printable
 from orch.runtime.client import Client, LocalClient, Unreachable, connect
 from orch.runtime.reading import is_over
 from orch.runtime.store import Home

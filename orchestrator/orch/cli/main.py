@@ -18,7 +18,7 @@ def _leave(number: int, frame: FrameType | None) -> None:
 
 def run_guarded(command: Callable[[], object]) -> int:
     """The command's exit status, with expected errors as messages."""
-    from orch.core.text import InputError, printable
+    from orch.model.text import InputError, printable
 
     try:
         result = command()

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from orch.core.report import Report
-from orch.core.text import InputError
+from orch.model.text import InputError
 from orch.runtime.store import write_private
 
 

@@ -12,7 +12,7 @@ from orch.core.hosts import Hostfile
 from orch.core.job import Job
 from orch.core.plan import Launch
 from orch.core.spec import JobSpec
-from orch.core.text import UNDECODED, InputError, count, fold_hosts, fold_numbers, name_ranks, printable
+from orch.model.text import UNDECODED, InputError, count, fold_hosts, fold_numbers, name_ranks, printable
 from orch.runtime import submission
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from orch.core.text import printable
+from orch.model.text import printable
 
 from .verdict import DIM, GREEN, PLAIN, RED, YELLOW, Line
 

@@ -3,7 +3,7 @@
 import time
 
 from orch.core.report import Report
-from orch.core.text import count, duration, fold_hosts
+from orch.model.text import count, duration, fold_hosts
 
 RED, GREEN, YELLOW, DIM, PLAIN = 31, 32, 33, 2, 0
 COLOURS = {"succeeded": GREEN, "failed": RED, "cancelled": YELLOW, "unknown": YELLOW, "stopping": YELLOW}

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from orch.core import hosts, jobfile
 from orch.core.hosts import Host
 from orch.core.plan import DEEPSPEED_PORT, DeepSpeedStyle, Launch
-from orch.core.text import InputError, quote
+from orch.model.text import InputError, quote
 from orch.runtime import submission
 
 _ELASTIC = ("--elastic", "--min_elastic", "--max_elastic")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from orch.core import hosts
 from orch.core.hosts import Host
-from orch.core.text import InputError
+from orch.model.text import InputError
 
 
 def allocation(environ: Mapping[str, str]) -> tuple[Host, ...]:

@@ -12,13 +12,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from orch.diagnose import blame
+from orch.model.cause import Cause
+from orch.model.text import count, duration, fold_hosts
 from orch_agent import messages as m
 
-from . import blame
-from .cause import Cause
 from .events import Abandon, Command, Connected, Heard, Lost, NodeEvent, Note, Send, Unreachable
 from .plan import Plan, Seat
-from .text import count, duration, fold_hosts
 
 NEVER = float("inf")
 _SETTLE = 2.5

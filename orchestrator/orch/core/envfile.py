@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from .text import INVISIBLE, NOT_UTF8, ODD_SPACES, UNDECODED, InputError
+from orch.model.text import INVISIBLE, NOT_UTF8, ODD_SPACES, UNDECODED, InputError
 
 MAX_BYTES = 4 << 20
 MAX_VALUE = 128_000  # Linux refuses to start a program with a longer variable

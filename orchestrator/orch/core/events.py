@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from orch.model.cause import Cause
 from orch_agent.messages import Message
 
-from .cause import Cause
 from .plan import Plan
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from .text import INVISIBLE, NOT_UTF8, ODD_SPACES, UNDECODED, InputError, fold_hosts, nearest, quote
+from orch.model.text import INVISIBLE, NOT_UTF8, ODD_SPACES, UNDECODED, InputError, fold_hosts, nearest, quote
 
 MAX_HOSTS = 100_000
 MAX_SLOTS = 1024

@@ -14,15 +14,15 @@ every step, whatever the order of events:
 from dataclasses import asdict, replace
 from typing import Any
 
+from orch.model.cause import HUNG, Cause
+from orch.model.text import count, duration
 from orch_agent.messages import Stopping
 
 from . import restart
 from .attempt import NEVER, AttemptMachine, Phase
-from .cause import HUNG, Cause
 from .events import BadNode, Cancel, Command, Condemn, Event, Force, Heard, NodeEvent, Note, Open, Tick
 from .hosts import Host
 from .plan import Launch, Plan, host_to_json
-from .text import count, duration
 
 FINISHED = ("succeeded", "failed", "cancelled")
 _SAME_BLOW = 1.0

@@ -7,8 +7,9 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
+from orch.model.text import INVISIBLE, NOT_UTF8, ODD_SPACES, UNDECODED, InputError, nearest, quote
+
 from .spec import HostSettings, JobSpec, Section
-from .text import INVISIBLE, NOT_UTF8, ODD_SPACES, UNDECODED, InputError, nearest, quote
 
 MAX_BYTES = 1 << 20
 _MAX_NODES = 200_000

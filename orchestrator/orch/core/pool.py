@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from orch.model.text import InputError
+
 from .hosts import Host
-from .text import InputError
 
 
 @dataclass(frozen=True)

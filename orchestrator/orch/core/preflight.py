@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from orch.model.text import count, size
+
 from .hosts import Host
-from .text import count, size
 
 Level = Literal["ok", "warn", "fail"]
 

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from orch.diagnose import blame
+from orch.model.text import printable
 from orch_agent.messages import Outcome
 
-from . import blame
 from .attempt import Node
 from .hosts import Host
 from .job import Job
 from .plan import Plan
-from .text import printable
 
 FORMAT = 1
 

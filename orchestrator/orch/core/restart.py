@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .cause import Cause
+from orch.model.cause import Cause
+
 from .hosts import Host
 from .plan import Launch
 from .spec import Restart

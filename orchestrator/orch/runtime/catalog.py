@@ -10,7 +10,7 @@ from typing import Any
 
 from orch.core.job import FINISHED
 from orch.core.report import Report
-from orch.core.text import fold_hosts, quote
+from orch.model.text import fold_hosts, quote
 
 from .store import DamagedJob, Home
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from orch.core.report import Report
-from orch.core.text import InputError
+from orch.model.text import InputError
 
 from . import catalog
 from .reading import LogText

@@ -8,7 +8,7 @@ from typing import Any
 
 from orch.core.plan import Launch
 from orch.core.report import Report
-from orch.core.text import printable
+from orch.model.text import printable
 from orch_agent.messages import Output
 
 from .logs import LogWriter

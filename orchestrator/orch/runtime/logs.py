@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from orch.core.text import size
+from orch.model.text import size
 from orch_agent.messages import STDERR, Output
 
 _RECORD = struct.Struct("<IQIBQI")  # node, seq, rank, stream, position, length

@@ -3,7 +3,7 @@
 from orch.core.job import FINISHED
 from orch.core.prefix import Prefixer, label
 from orch.core.report import Report
-from orch.core.text import InputError
+from orch.model.text import InputError
 
 from . import logs
 from .store import JobFolder

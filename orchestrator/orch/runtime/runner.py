@@ -9,11 +9,11 @@ from typing import Any
 from orch.core import events as e
 from orch.core import report as reports
 from orch.core.attempt import Phase
-from orch.core.cause import Cause
 from orch.core.job import Job
 from orch.core.plan import Launch
 from orch.core.report import Report
-from orch.core.text import printable
+from orch.model.cause import Cause
+from orch.model.text import printable
 from orch.transport.channel import Dial
 from orch_agent import messages as m
 

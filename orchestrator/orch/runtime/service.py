@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from orch.core import restart
-from orch.core.cause import CANCELLED
 from orch.core.events import Cancel, Force
 from orch.core.hosts import Host
 from orch.core.job import FINISHED
@@ -17,7 +16,8 @@ from orch.core.plan import Launch, host_to_json
 from orch.core.pool import Pool, Request
 from orch.core.report import Report
 from orch.core.spec import JobSpec
-from orch.core.text import InputError
+from orch.model.cause import CANCELLED
+from orch.model.text import InputError
 from orch.transport.channel import Dial
 from orch.transport.dialer import Dialer
 from orch.transport.dialled import Switchboard

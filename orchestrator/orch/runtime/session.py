@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from orch.core.events import Connected, Heard, Lost, NodeEvent, Unreachable
 from orch.core.plan import Plan
-from orch.core.text import duration
+from orch.model.text import duration
 from orch.transport.channel import Channel, Dial, DialError
 from orch_agent import messages as m
 from orch_agent import wire

@@ -10,7 +10,7 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
-from orch.core.text import InputError, decode, size
+from orch.model.text import InputError, decode, size
 
 MAX_FILES = 50_000
 

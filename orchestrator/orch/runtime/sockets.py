@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from orch.core.text import InputError, quote
+from orch.model.text import InputError, quote
 
 
 @contextmanager

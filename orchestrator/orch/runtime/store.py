@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote
 
 from orch.core.job import FINISHED
 from orch.core.report import Report
-from orch.core.text import InputError
+from orch.model.text import InputError
 
 FORMAT = 1
 JOB_ID = re.compile(r"[0-9a-f]{12}")

@@ -13,7 +13,7 @@ from orch.core import envfile, hosts, jobfile
 from orch.core.hosts import Host, Hostfile
 from orch.core.plan import Launch
 from orch.core.spec import JobSpec
-from orch.core.text import InputError, count, decode, size
+from orch.model.text import InputError, count, decode, size
 
 from .store import Home
 

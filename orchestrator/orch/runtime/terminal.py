@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from orch.core.prefix import Prefixer, label
-from orch.core.text import printable, size
+from orch.model.text import printable, size
 from orch_agent.messages import STDERR, STDOUT
 
 from .spool import Spool

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from orch.core import stacks, stall
-from orch.core.cause import Cause
 from orch.core.plan import Plan
-from orch.core.text import duration, name_ranks
-from orch.core.watch import Watch
+from orch.diagnose import stacks, stall
+from orch.diagnose.watch import Watch
+from orch.model.cause import Cause
+from orch.model.text import duration, name_ranks
 from orch_agent import messages as m
 
 from .session import Session

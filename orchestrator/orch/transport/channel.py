@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from orch.core.hosts import Host
-from orch.core.text import printable
+from orch.model.text import printable
 
 BOOT_WAIT = 45  # seconds that each stage of a login waits for its input
 

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
-from orch.core.text import InputError
+from orch.model.text import InputError
 
 from . import process
 from .channel import SCRIPT, Channel, DialError

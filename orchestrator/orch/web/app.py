@@ -18,7 +18,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from orch import __version__
 from orch.core import jobfile
-from orch.core.text import InputError, printable
+from orch.model.text import InputError, printable
 from orch.runtime.catalog import NoSuchJob
 from orch.runtime.client import Unreachable
 from orch.runtime.service import Jobs, Service

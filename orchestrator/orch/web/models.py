@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from orch.core.cause import Kind
 from orch.core.spec import JobSpec, SignalName, Text
+from orch.model.cause import Kind
 
 State = Literal["planned", "queued", "starting", "running", "stopping", "succeeded", "failed", "cancelled", "unknown"]
 RankState = Literal["pending", "running", "stopping", "succeeded", "stopped", "failed", "victim", "lost"]

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from orch.model.cause import HUNG, Cause, hosts_of
+from orch.model.text import count, fold_hosts, name_ranks
+
 from .blame import UNEVEN_FIX
-from .cause import HUNG, Cause, hosts_of
 from .stacks import format_frames, user_line
-from .text import count, fold_hosts, name_ranks
 
 View = Mapping[str, Any]
 Slot = tuple[str, int]  # a group and a sequence number

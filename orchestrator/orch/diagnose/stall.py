@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from orch.model.cause import HUNG, Cause, hosts_of
+from orch.model.text import duration, fold_hosts, name_ranks
+
 from . import stacks
-from .cause import HUNG, Cause, hosts_of
-from .text import duration, fold_hosts, name_ranks
 
 Entry = Mapping[str, Any]
 

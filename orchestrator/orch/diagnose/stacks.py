@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .cause import hosts_of
-from .text import fold_hosts, name_ranks, printable
+from orch.model.cause import hosts_of
+from orch.model.text import fold_hosts, name_ranks, printable
 
 Frame = Sequence[Any]  # file, line, function, is the user's own code
 

@@ -10,10 +10,9 @@ import signal
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from orch.model.cause import NO_HOST, Cause, Kind, hosts_of
+from orch.model.text import count, fold_hosts, name_ranks
 from orch_agent.messages import Outcome
-
-from .cause import NO_HOST, Cause, Kind, hosts_of
-from .text import count, fold_hosts, name_ranks
 
 UNEVEN_FIX = (
     "Give every rank the same number of batches (DistributedSampler, or drop_last=True), "

@@ -1,11 +1,11 @@
 """What the probes of one attempt have shown, and since when. Pure; the rules themselves are in their own modules."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from orch_agent import messages as m
 
 from . import deadlock, straggler
-from .plan import Plan
 
 _HOLD = 1.0  # every witness must confirm its snapshot this long after a finding first appears
 _FRESH = 2.0
@@ -20,7 +20,7 @@ class _Rank:
 
 
 class Watch:
-    def __init__(self, plan: Plan, now: float) -> None:
+    def __init__(self, plan: Any, now: float) -> None:
         self.plan = plan
         self.ranks = {rank: _Rank() for seat in plan.seats for rank in seat.ranks}  # those still running
         self.exited: dict[int, dict[str, int]] = {}

@@ -1,0 +1,1 @@
+"""What every layer speaks of: the verdict on a job, and shared wording."""
