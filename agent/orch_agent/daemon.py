@@ -37,7 +37,7 @@ class Agent:
         self._pause = 0.002
         self._reported_bytes = 0
         self._facts: dict[tuple[type, int], m.Message] = {}
-        self._drained = False
+        self._drained = self._killed = False
         stop_signal = signal.Signals["SIG" + attach.stop_signal]
         self._graceful = signalling.GracefulStop(stop_signal)
         self._life = Life(self._now, attach.lease, attach.grace)
@@ -103,10 +103,7 @@ class Agent:
             deadline = min(deadline, self._life.lease_end)
         if self._life.stopping and not self._empty:
             deadline = min(deadline, self._next_round)
-        if self._monitor.busy:
-            deadline = min(deadline, self._now + 0.1)
-        crashes = (probe.crashed_at for probe in self._monitor.probes.values() if probe.error and probe.open)
-        if any(self._now - crashed < 3 for crashed in crashes):
+        if self._monitor.busy or self._ranks.is_deciding(self._now):
             deadline = min(deadline, self._now + 0.1)
         return deadline
 
@@ -135,6 +132,8 @@ class Agent:
             self._monitor.ask_stacks(order, self._now)
         elif isinstance(order, m.AskArrivals):
             self._monitor.ask("arrivals", order.window)
+        elif isinstance(order, m.AskTrace):
+            self._monitor.ask("trace", ranks=order.ranks)
         else:
             self._launcher.obey(order)
 
@@ -144,9 +143,8 @@ class Agent:
         self._uplink.send(fact)
 
     def _restate(self, received: int) -> None:
-        snapshots = [probe.snapshot for probe in self._monitor.probes.values() if probe.snapshot]
         self._beat()
-        for message in (*self._facts.values(), *snapshots, *self._ranks.backlog.after(received)):
+        for message in (*self._facts.values(), *self._monitor.snapshots(), *self._ranks.backlog.after(received)):
             self._uplink.send(message)
         self._drained = False
 
@@ -163,9 +161,9 @@ class Agent:
     def _signalled(self, number: int, frame: object) -> None:
         if self._attach.stay:  # Slurm signals every process of a step, and twice would interrupt a checkpoint
             self._graceful.already_sent(number)
-        self._stop(f"its agent got {signal.Signals(number).name}", signalled=True)
+        self._stop(f"its agent got {signal.Signals(number).name}", number)
 
-    def _stop(self, reason: str, signalled: bool = False) -> None:
+    def _stop(self, reason: str, number: int = 0) -> None:
         """Also called from signal handlers, so it only sets the deadline and leaves the rest to the loop."""
         if self._life.stopping:
             return
@@ -176,7 +174,7 @@ class Agent:
         self._life.stop(time.monotonic())
         self._launcher.abandon()
         if reason:
-            self._loop.call(lambda: self._state(m.Stopping(reason, signalled)))
+            self._loop.call(lambda: self._state(m.Stopping(reason, bool(number), number)))
 
     def _escalate(self, nothing_left: bool) -> None:
         unkillable: list[int] = []
@@ -184,22 +182,26 @@ class Agent:
             if self._now < self._next_round:
                 return
             if self._now < self._life.kill_at:
-                self._graceful.advance({pid: self._monitor.pid(rank) for rank, pid in self._ranks.started.items()})
+                probed = {pid: self._monitor.pid(rank) for rank, pid in self._ranks.started.items()}
+                self._graceful.advance(probed, spared=self._ranks.finishing())
                 self._pause = min(self._pause * 2, 0.1)
                 self._next_round = min(time.monotonic() + self._pause, self._life.kill_at)
                 return
             unkillable = reaper.kill_descendants()
+            self._killed |= bool(unkillable or self._ranks.running)
             self._next_round = time.monotonic() + (0.001 if self._now - self._life.kill_at < 1 else 0.02)
             if not self._life.gives_up(self._now):
                 return
             unkillable = unkillable or ([] if self._children.collect() else [os.getpid()])  # or a stuck thread of ours
         self._ranks.close_output()
-        self._state(m.Empty(sorted(unkillable)))
+        self._state(m.Empty(sorted(unkillable), self._killed))
 
     def _beat(self) -> None:
         running, self._monitor.news = self._ranks.running, False
         pulses = [self._monitor.pulse(rank, pid, self._now) for rank, pid in running.items()]
-        self._next_beat = self._now + self._life.beat_interval(any(serial for _, _, _, serial, _ in pulses))
+        self._next_beat = self._now + self._life.beat_interval(
+            any(pulse["snapshot"] and pulse["waiting"] for pulse in pulses)
+        )
         self._ranks.oom.evidence(self._now)
         if self._uplink.connected:
             usage = self._launcher.usage.sample({self._monitor.pid(r) or pid for r, pid in running.items()}, self._now)

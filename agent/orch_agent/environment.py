@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import IO, Any
 
 from .children import Children
 from .messages import LaunchError
+from .redaction import Redactor
 
 DEVICES = "CUDA_VISIBLE_DEVICES"
 
-_SECRET_WORDS = {"TOKEN", "KEY", "APIKEY", "SECRET", "PASSWORD", "PASS", "CREDENTIALS", "AUTH", "PROXY"}
+_QUOTED, _SEARCHED = 2000, 1 << 20  # bytes of a failed setup's output
 
-# The script comes on a descriptor, since it may hold secrets and argv is public.
-_SETUP = 'eval "$(cat <&{script})" || exit; command -p env -0 >&{result}'
+# The script comes on a descriptor, since it may hold secrets and argv is public. If it fails, the trap tells which
+# secrets it had exported.
+_SETUP = (
+    "trap '{{ command -p env -0 >&{exported}; }} 2>/dev/null' EXIT; "
+    'eval "$(cat <&{script})" || exit; command -p env -0 >&{result}'
+)
 
 
 def build(steps: list[Any], workdir: str, children: Children) -> dict[str, str]:
@@ -42,36 +47,32 @@ def expand(parts: list[Any], env: dict[str, str]) -> str:
     return "".join(part if isinstance(part, str) else env.get(part[0]) or part[1] for part in parts)
 
 
-def redact(text: str, env: dict[str, str]) -> str:
-    """Verdicts quote a program's words, and go on to the API and to webhooks. Paths and the like must stay whole."""
-    for name, value in env.items():
-        if len(value) >= 6 and not value.startswith("/") and _SECRET_WORDS.intersection(name.upper().split("_")):
-            text = text.replace(value, f"[${name}]")
-    return text
-
-
 def _run_setup(script: str, env: dict[str, str], workdir: str, children: Children) -> dict[str, str]:
     from tempfile import TemporaryFile  # slow to import, and most jobs have no setup
 
     # Files, not pipes: a daemon that the script starts would hold a pipe open.
-    with TemporaryFile() as source, TemporaryFile() as result, TemporaryFile() as output:
+    with TemporaryFile() as source, TemporaryFile() as result, TemporaryFile() as exported, TemporaryFile() as output:
         source.write(os.fsencode(script))
         source.seek(0)
-        status = children.run(
-            ["bash", "--norc", "-c", _SETUP.format(script=source.fileno(), result=result.fileno()), "setup"],
-            env,
-            cwd=workdir,
-            stdout=output,
-            stderr=output,
-            pass_fds=(source.fileno(), result.fileno()),
-        )
-        result.seek(0)
-        entries = os.fsdecode(result.read()).split("\0")[:-1]
-        if status or not entries:
-            output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
-            said = redact(output.read().decode(errors="replace").strip(), env)
-            ending = f"failed with status {status}" if status else "called exit or exec, so it left no environment"
-            raise LaunchError("setup", f"setup {ending}; run it there with bash to see why\n{said}".strip())
+        files = {"script": source.fileno(), "result": result.fileno(), "exported": exported.fileno()}
+        argv = ["bash", "--norc", "-c", _SETUP.format(**files), "setup"]
+        status = children.run(argv, env, cwd=workdir, stdout=output, stderr=output, pass_fds=tuple(files.values()))
+        found = _read_variables(result)
+        if found and not status:
+            return found
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _SEARCHED))
+        printed, redactor = output.read(), Redactor()
+        redactor.learn(env)
+        redactor.learn(_read_variables(exported))
+        redactor.learn_assignments(script + "\n" + printed.decode(errors="replace"))
+        said = redactor.tail(printed, _QUOTED).strip()
+        ending = f"failed with status {status}" if status else "called exit or exec, so it left no environment"
+        raise LaunchError("setup", f"setup {ending}; run it there with bash to see why\n{said}".strip())
+
+
+def _read_variables(file: IO[bytes]) -> dict[str, str]:
+    file.seek(0)
+    entries = os.fsdecode(file.read()).split("\0")[:-1]
     return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from . import environment, network, ownership, prepare, spawn, usage
+from . import aborts, environment, network, ownership, prepare, spawn, usage
 from .children import Children
 from .loop import Loop
 from .messages import (
@@ -112,7 +112,8 @@ class Launcher:
 
     def _start(self, order: Start, ready: prepare.Ready) -> Started:
         ready.env[ownership.VARIABLE] = str(self._tag)
-        self._ranks.env = ready.env
+        self._monitor.redactor.learn(ready.env)
+        self._ranks.survives_errors = not aborts.tears_down(ready.env)
         self._monitor.folder = ownership.make_scratch(self._tag, self._probe_files) if order.probe else ""
         probe = (self._monitor.folder, self._monitor.name) if self._monitor.folder else None
         pids = []

@@ -18,7 +18,7 @@ class Life:
         self.kill_at = NEVER
         self.released = False
         self._lease = lease
-        self._grace = grace
+        self.grace = grace
 
     @property
     def stopping(self) -> bool:
@@ -36,7 +36,7 @@ class Life:
         return now >= self.lease_end
 
     def stop(self, now: float) -> None:
-        self.kill_at = min(self.kill_at, min(now, self.lease_end) + self._grace)
+        self.kill_at = min(self.kill_at, min(now, self.lease_end) + self.grace)
 
     def kill(self, now: float) -> None:
         self.kill_at = min(self.kill_at, now)

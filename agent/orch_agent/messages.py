@@ -7,17 +7,17 @@ The coordinator states what it wants and the agent states what is so. Both are s
 re-attach does.
 """
 
-from typing import Any, NamedTuple, Union
+from typing import Any, NamedTuple, Optional, Union
+
+from . import evidence
 
 VERSION = 1
+REVISION = 1  # of what an agent reports; a coordinator reads every earlier one too
 STDOUT, STDERR = 1, 2
 AGENT_CLOSED = 86  # a link's exit status, which tells a dead agent from a broken connection
 
 KILL_WAIT = 5.0  # how long KILL gets to work before a process is called unkillable
 GUARDIAN_SLACK = 1.0  # how far an agent may overrun its lease and grace before the guardian kills for it
-
-# How much the probe can see of a rank.
-UNSEEN, STACKS_ONLY, NO_RECORDER, RECORDED = range(4)
 
 
 # Coordinator to node
@@ -106,6 +106,12 @@ class AskArrivals(NamedTuple):
     window: int
 
 
+class AskTrace(NamedTuple):
+    """Leave to read NCCL's recorder where that makes CUDA calls. It lasts until the rank finishes a call."""
+
+    ranks: list[int]
+
+
 class Inspect(NamedTuple):
     pass
 
@@ -126,6 +132,7 @@ class Hello(NamedTuple):
     version: int
     attempt: int
     epoch: int
+    revision: int = 0
 
 
 class Refused(NamedTuple):
@@ -147,7 +154,7 @@ class Cleaned(NamedTuple):
 class Beat(NamedTuple):
     clock: float
     wall: float
-    pulses: list[Any]  # [rank, sight, collectives, snapshot serial or 0, waiting for peers or stopped]
+    pulses: list[evidence.Pulse]
     usage: dict[str, float]
     wrote: bool  # there was output since the last Beat
     lease: float = 0  # seconds that the agent may still run unheard
@@ -182,12 +189,15 @@ class Outcome(NamedTuple):
     status: int  # negative for a signal
     told: bool  # orch had asked it to stop
     tail: str = ""
-    error: dict[str, Any] = {}  # summary, traceback, told
+    error: Optional[evidence.Error] = None
     issued: dict[str, int] = {}  # collectives by group, when it ended
     collectives: int = 0
     left: bool = False  # untold, it had closed its process group or begun to exit
     oom: str = ""  # the evidence, if the kernel ran out of memory
     seen: bool = True  # a probe reported from it
+    abort: Optional[evidence.Abort] = None
+    last: Optional[evidence.Snapshot] = None  # taken when its script ended
+    tail_is_last: bool = True  # nothing came on stdout after `tail`
 
 
 class Stopping(NamedTuple):
@@ -195,10 +205,12 @@ class Stopping(NamedTuple):
 
     reason: str
     signalled: bool = False  # something on the node, such as Slurm, sent the agent a signal
+    signal: int = 0
 
 
 class Empty(NamedTuple):
     unkillable: list[int]
+    killed: bool = False  # the stop signal was not enough
 
 
 class Output(NamedTuple):
@@ -215,12 +227,12 @@ class Drained(NamedTuple):
 class Snapshot(NamedTuple):
     rank: int
     serial: int
-    view: dict[str, Any]  # see probe.recorder
+    view: evidence.Snapshot
 
 
 class Stacks(NamedTuple):
     request: int
-    ranks: list[Any]  # {"rank", "state", "seen"}, with {"threads", "doing", "lock"} or {"dump"}
+    ranks: list[evidence.Stack]
 
 
 class Arrivals(NamedTuple):
@@ -228,6 +240,11 @@ class Arrivals(NamedTuple):
     group: str
     first_seq: int
     times: list[float]
+
+
+class ProbeFailed(NamedTuple):
+    rank: int
+    traceback: str
 
 
 class Want(NamedTuple):
@@ -242,7 +259,7 @@ class Inspected(NamedTuple):
 Message = Union[
     Attach, Clean, Lease, Prepare, Reach, Start, Stop, Kill, Signal, Credit, AskStacks, AskArrivals, Inspect, Blobs,
     Release, Hello, Refused, Gone, Cleaned, Beat, Prepared, LaunchFailed, Reached, Started, Outcome, Stopping, Empty,
-    Output, Drained, Snapshot, Stacks, Arrivals, Want, Inspected,
+    Output, Drained, Snapshot, Stacks, Arrivals, Want, Inspected, AskTrace, ProbeFailed,
 ]  # fmt: skip
 
 

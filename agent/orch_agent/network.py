@@ -7,10 +7,12 @@ import os
 import select
 import socket
 import struct
+import threading
 import time
 from contextlib import suppress
 
 from . import procs
+from .evidence import MasterProblem
 from .loop import Loop
 from .messages import LaunchError
 
@@ -120,6 +122,33 @@ def reach(addresses: list[str], port: int, word: str) -> list[str]:
     for _, attempt in trying.values():
         attempt.close()
     return reached
+
+
+class MasterCheck:
+    """Tries the address that a rank waits for, about once a second, until it answers."""
+
+    def __init__(self, address: bytes, port: int) -> None:
+        self._target = address, port
+        self._problem: MasterProblem = ""
+        self._next = time.monotonic() + 1
+
+    def problem(self, now: float) -> MasterProblem:
+        if now >= self._next:
+            self._next = float("inf")
+            threading.Thread(target=self._try, daemon=True).start()
+        return self._problem
+
+    def _try(self) -> None:
+        try:
+            socket.create_connection(self._target, _REACH_TIMEOUT).close()  # type: ignore[arg-type]
+        except ConnectionRefusedError:
+            self._problem = "refused"
+        except (OSError, OverflowError):
+            self._problem = "invalid" if set(self._target[0]) & set(b"@/ ") else "unreachable"
+        else:
+            self._problem = ""
+            return
+        self._next = time.monotonic() + 1
 
 
 def gloo_interface(master: str) -> str:

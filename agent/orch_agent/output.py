@@ -9,7 +9,6 @@ from .messages import Output
 BUFFER = 8 << 20  # held for a coordinator that is away
 WINDOW = 1 << 20  # sent and not yet stored; this is all that a control message can queue behind
 PIECE = 128 << 10
-TAIL = 8 << 10
 _OVERHEAD = 128  # what Python spends on a chunk, so that many small ones are bounded too
 
 
@@ -17,12 +16,12 @@ class Lines:
     """Holds back the unfinished line of one stream, unless it is a progress bar or very long."""
 
     def __init__(self) -> None:
-        self.tail = b""
+        self._open = False  # the last line has no end yet
         self._partial = b""
         self._redrawing = False
 
     def feed(self, data: bytes) -> bytes:
-        self.tail = (self.tail + data[-TAIL:])[-TAIL:]
+        self._open = not data.endswith(b"\n")
         data = self._partial + data
         cut = data.rfind(b"\n") + 1
         self._redrawing = data.find(b"\r", cut) >= 0 or (self._redrawing and not cut)
@@ -33,9 +32,7 @@ class Lines:
 
     def finish(self) -> bytes:
         """What was held back, with the line ended."""
-        if self.tail.endswith(b"\n") or not self.tail:
-            return b""
-        return self.feed(b"\n")
+        return self.feed(b"\n") if self._open else b""
 
 
 class Backlog:

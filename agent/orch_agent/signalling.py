@@ -54,13 +54,15 @@ class GracefulStop:
     def already_sent(self, number: int) -> None:
         self._needed &= number != self._number
 
-    def advance(self, ranks: dict[int, int]) -> None:
-        """`ranks` maps the pid of every rank that was started to its probed pid."""
+    def advance(self, ranks: dict[int, int], spared: set[int]) -> None:
+        """`ranks` maps the pid of every rank that was started to its probed pid. The `spared` are not told yet."""
         table = procs.table()
         family = procs.descendants(table, [os.getpid()])
         ours = {process.pid: process for process in family}
-        waiting = set()
+        waiting = set(spared)
         for pid, probed in ranks.items():
+            if pid in spared:
+                continue
             if pid not in self._principals:
                 self._principals[pid], wrappers = principals(ours, pid, probed)
                 for process in self._principals[pid] + [

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from . import network, procs
 from .children import Children
+from .lastwords import LogFile
 from .messages import STDERR, STDOUT, LaunchError, Start
 from .prepare import Ready
 
@@ -21,6 +22,7 @@ class Spawned(NamedTuple):
     rank: int
     pid: int
     pipes: dict[int, int]  # by stream
+    log: LogFile | None
 
 
 def start_ranks(order: Start, ready: Ready, probe: tuple[str, str] | None, children: Children) -> Iterator[Spawned]:
@@ -38,13 +40,15 @@ def start_ranks(order: Start, ready: Ready, probe: tuple[str, str] | None, child
             cores = shares[int(env["LOCAL_RANK"])]
             os.sched_setaffinity(0, cores)  # of this thread only; the child inherits it
             env["OMP_NUM_THREADS"] = str(len(cores))
-        pipes, ends = _open_log(order.log_prefix, rank, ready.workdir) if order.log_prefix else _open_pipes()
+        path = os.path.join(ready.workdir, f"{order.log_prefix}_rank{rank}.log") if order.log_prefix else ""
+        pipes, ends = ({}, [_open_log(path)]) if path else _open_pipes()
+        log = LogFile(path, os.fstat(ends[0]).st_size) if path else None
         try:
             pid = children.start(ready.argv + arguments, env, cwd=ready.workdir, stdout=ends[0], stderr=ends[-1])
         finally:
             for end in ends:
                 os.close(end)
-        yield Spawned(rank, pid, pipes)
+        yield Spawned(rank, pid, pipes, log)
 
 
 def _with_probe(path: str, probe: str, workdir: str) -> str:
@@ -67,10 +71,9 @@ def _open_pipes() -> tuple[dict[int, int], list[int]]:
     return pipes, ends
 
 
-def _open_log(prefix: str, rank: int, workdir: str) -> tuple[dict[int, int], list[int]]:
-    path = os.path.join(workdir, f"{prefix}_rank{rank}.log")
+def _open_log(path: str) -> int:
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    return {}, [os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)]
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
 
 def _share_cores(wanted: str, ranks: int) -> list[list[int]]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from . import procs, wire
 from .loop import Loop
-from .messages import VERSION, Attach, Hello, Message, Refused
+from .messages import REVISION, VERSION, Attach, Hello, Message, Refused
 
 
 class _Link:
@@ -98,7 +98,7 @@ class Uplink:
         if self._current:
             self._close(self._current)
         self._current, self._epoch = link, message.epoch
-        self.send(Hello(VERSION, self._attempt, self._epoch))
+        self.send(Hello(VERSION, self._attempt, self._epoch, REVISION))
         return True
 
     def _close(self, link: _Link) -> None:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import json
 import struct
-from typing import Any, get_args, get_origin
+from typing import Any, Union, get_args, get_origin
 
 from .messages import Message
 
 PREFIX = struct.Struct(">II")
 MAX_FRAME = 64 << 20
 
+
+def _json_types(kind: Any) -> Any:
+    if get_origin(kind) is Union:
+        return tuple(map(_json_types, get_args(kind)))
+    kind = get_origin(kind) or kind
+    return (int, float) if kind is float else dict if issubclass(kind, dict) else kind
+
+
 _CLASSES = {cls.__name__: cls for cls in get_args(Message)}
-_FIELDS: dict[str, dict[str, Any]] = {
-    name: {
-        field: (int, float) if kind is float else get_origin(kind) or kind
-        for field, kind in cls.__annotations__.items()
-    }
-    for name, cls in _CLASSES.items()
+_FIELDS = {
+    name: {field: _json_types(kind) for field, kind in cls.__annotations__.items()} for name, cls in _CLASSES.items()
 }
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 

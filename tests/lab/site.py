@@ -99,6 +99,8 @@ class Site(Cluster):
         if code is not None:
             keys["script"] = self.write(file.replace(".yaml", ".py"), PRELUDE + textwrap.dedent(code)).name
         if program:
+            for helper in ("backend.py", "recording.py"):
+                shutil.copy(PROGRAMS / helper, self.home)
             keys["script"] = Path(shutil.copy(PROGRAMS / program, self.home)).name
         self.write(file, json.dumps({"grace": "3s", **keys}))
 

@@ -1,30 +1,42 @@
-"""Jobs that look stuck and are not: healthy.py PATTERN... Each pause is longer than a deadlock takes to be proven."""
+"""Jobs that look stuck and are not: healthy.py PATTERN... PAUSE outlasts the proof that each comes closest to."""
 
 import ctypes
+import hashlib
 import os
 import sys
 import threading
 import time
 
+import backend
 import torch
 import torch.distributed as dist
+from backend import DEVICE, kernel, ones
 from torch.nn.parallel import DistributedDataParallel
 
-PAUSE = 4
-torch.set_num_threads(1)
-dist.init_process_group("gloo")
+PAUSE = float(os.environ.get("PAUSE", 4))
+backend.init()
 rank, world = dist.get_rank(), dist.get_world_size()
-a, b = dist.new_group(), dist.new_group()
+
+
+def new_group(ranks=None):
+    """With its communicator, whose making would otherwise block the group's first call."""
+    group = dist.new_group(ranks)
+    if ranks is None or rank in ranks:
+        dist.all_reduce(ones(4), group=group)
+    return group
+
+
+a, b = new_group(), new_group()
 
 
 def reduce(group=None, **options):
-    return dist.all_reduce(torch.ones(4), group=group, **options)
+    return dist.all_reduce(ones(4), group=group, **options)
 
 
 def train(batches, model=None):
-    model = model or DistributedDataParallel(torch.nn.Linear(4, 1))
+    model = model or DistributedDataParallel(torch.nn.Linear(4, 1).to(DEVICE))
     for batch in batches:
-        model(batch).sum().backward()
+        model(batch.to(DEVICE)).sum().backward()
 
 
 def checkpoint():
@@ -65,7 +77,7 @@ def join():
             time.sleep(PAUSE * (index == 3))
             yield torch.ones(4)
 
-    model = DistributedDataParallel(torch.nn.Linear(4, 1))
+    model = DistributedDataParallel(torch.nn.Linear(4, 1).to(DEVICE))
     with model.join():
         train(batches(), model)
 
@@ -94,7 +106,7 @@ def background_thread():
 def timer_thread():
     """The same, from a thread that runs none of our code."""
     if rank == 0:
-        timer = threading.Timer(PAUSE, dist.all_reduce, [torch.ones(4)], {"group": b})
+        timer = threading.Timer(PAUSE, dist.all_reduce, [ones(4)], {"group": b})
         timer.start()
         reduce(a)
         timer.join()
@@ -105,10 +117,10 @@ def timer_thread():
 
 def point_to_point():
     """Ranks 0 and 1 seem to wait for each other, but rank 0 really waits for a message from rank 2."""
-    pair, other = dist.new_group([0, 1]), dist.new_group([0, 1])
+    pair, other = new_group([0, 1]), new_group([0, 1])
     if rank == 0:
         work = reduce(pair, async_op=True)
-        dist.irecv(torch.ones(1), 2).wait()
+        dist.irecv(ones(1), 2).wait()
         reduce(other)
         work.wait()
     elif rank == 1:
@@ -116,13 +128,171 @@ def point_to_point():
         reduce(pair)
     else:
         time.sleep(PAUSE)
-        dist.send(torch.ones(1), 0)
+        dist.send(ones(1), 0)
+
+
+def both_orders(between):
+    """Each rank has a call that the other has not issued, for as long as `between` takes."""
+    first, second = (a, b) if rank else (b, a)
+    work = reduce(first, async_op=True)
+    between()
+    reduce(second)
+    work.wait()
+
+
+def opposite_orders_asleep():
+    both_orders(lambda: time.sleep(PAUSE))
+
+
+def opposite_orders_computing():
+    """In one native call that uses the CPU, as a wait for the GPU does."""
+    began = time.process_time()
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 100_000)
+    rounds = int(100_000 * PAUSE / (time.process_time() - began))
+    both_orders(
+        lambda: (
+            hashlib.pbkdf2_hmac("sha256", b"", b"", rounds)
+            if rank == 0
+            else (backend.ON_GPU and torch.cuda.synchronize())
+        )
+    )
+
+
+def opposite_orders_looping():
+    def read_for_a_while():
+        end = time.monotonic() + PAUSE
+        while time.monotonic() < end:
+            kernel(0.7)
+            ones(1).item()
+
+    both_orders(read_for_a_while)
+
+
+def opposite_orders_behind_a_kernel():
+    kernel(PAUSE * (rank == 0))
+    works = [reduce(group, async_op=True) for group in ((a, b) if rank else (b, a))]
+    for work in works:
+        work.wait()
+    ones(1).item()
+
+
+def long_kernel():
+    kernel(PAUSE * (rank == 1))
+    reduce(a)
+    reduce(b)
+    torch.cuda.synchronize()
+
+
+def far_ahead():
+    time.sleep(PAUSE * (rank == 1))
+    for _ in range(1500):
+        reduce(a)
+    reduce(b)
+
+
+def late_communicator():
+    group = dist.new_group()
+    time.sleep(PAUSE * (rank == 1))
+    reduce(group)
+
+
+def late_group():
+    time.sleep(PAUSE * (rank == 1))
+    reduce(dist.new_group())
+
+
+def equivalent_calls():
+    """They differ in name or type, and are the same on the wire. The last rank is late, so the others' are compared."""
+    time.sleep(PAUSE * (rank == world - 1))
+    data = ones(4)
+    dist.broadcast(data.view(torch.uint8) if rank == 1 else data, 0, async_op=True, group=a)
+    if backend.ON_GPU:
+        if rank == 1:
+            dist.all_gather([ones(4) for _ in range(world)], data, group=a)
+        else:
+            dist.all_gather_into_tensor(ones(4 * world), data, group=a)
+        dist.all_reduce(ones(1), group=a) if rank == 1 else dist.barrier(group=a)
+    reduce(a)
+
+
+def ragged():
+    time.sleep(PAUSE * (rank == world - 1))
+    dist.all_gather([ones(4 + peer) for peer in range(world)], ones(4 + rank), group=a)
+    dist.reduce_scatter(ones(4 + rank), [ones(4 + peer) for peer in range(world)], group=a)
+    dist.all_to_all_single(
+        ones((rank + 1) * world), ones(world * (world + 1) // 2), [rank + 1] * world, list(range(1, world + 1)), group=a
+    )
+    dist.gather(ones(4), [ones(4) for _ in range(world)] if rank == 0 else None, 0, group=a)
+    ones(1).item()
+
+
+def exchange(peers, group):
+    transfers = [dist.P2POp(op, ones(4), peer, group) for peer in peers for op in (dist.isend, dist.irecv)]
+    for work in dist.batch_isend_irecv(transfers):
+        work.wait()
+
+
+def batched_transfers():
+    """Only two ranks take part, and a collective follows."""
+    if rank < 2:
+        exchange([1 - rank], b)
+        kernel(PAUSE * rank) if backend.ON_GPU else time.sleep(PAUSE * rank)
+        exchange([1 - rank], b)
+    reduce(b)
+    ones(1).item()
+
+
+def pipeline():
+    for step in range(3):
+        if rank > 0:
+            dist.recv(ones(8), rank - 1)
+        time.sleep(PAUSE * (rank == 0 and step == 1))
+        if rank < world - 1:
+            dist.send(ones(8), rank + 1)
+    ones(1).item()
+
+
+def receive_posted_first():
+    """Both ranks then block in a send, which is healthy because each has started its receive."""
+    if rank < 2:
+        work = dist.irecv(ones(1), 1 - rank)
+        time.sleep(PAUSE * rank)
+        dist.send(ones(1), 1 - rank)
+        work.wait()
+
+
+def graph_replays():
+    """Rank 0 replays what the others call, so its numbers fall behind theirs."""
+    data, graph = ones(8), torch.cuda.CUDAGraph()
+    dist.all_reduce(data, group=a)
+    if rank == 0:
+        with torch.cuda.graph(graph):
+            dist.all_reduce(data, group=a)
+            time.sleep(2)
+    for step in range(4):
+        time.sleep(PAUSE * (rank == world - 1 and step == 1))
+        graph.replay() if rank == 0 else dist.all_reduce(data, group=a)
+    dist.broadcast(ones(3), 0, group=a)
+    data.tolist()
+
+
+def handled_in_finally():
+    try:
+        try:
+            if rank == 0:
+                raise ValueError("cleaned up and survived")
+        finally:
+            time.sleep(PAUSE * (rank == 1))
+            dist.barrier()
+            time.sleep(PAUSE * (rank == 0))
+    except ValueError:
+        pass
 
 
 def again():
     dist.destroy_process_group()
     time.sleep(PAUSE * (rank == 1))
-    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/again", rank=rank, world_size=world)
+    backend.init(init_method=f"file://{os.getcwd()}/again", rank=rank, world_size=world)
     time.sleep(PAUSE * (rank == 0))
 
 
@@ -135,10 +305,11 @@ def caught_exception():
 
 
 def finish_early():
-    rest = dist.new_group([0, 1])
+    rest = new_group([0, 1])
     if rank < 2:
         time.sleep(PAUSE * rank)
         reduce(rest)
+        ones(1).item()
     time.sleep(0.5)  # torch sometimes aborts if Python exits while a Gloo thread still frees the last tensor
     sys.exit(0)
 

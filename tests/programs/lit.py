@@ -1,14 +1,14 @@
-"""Lightning with DDP: lit.py {even,uneven}."""
+"""Lightning with DDP: lit.py {even,uneven} [STRATEGY]."""
 
 import os
 import sys
 
+import backend
 import lightning
 import psutil
 import torch
 
 rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-torch.set_num_threads(1)
 
 
 class Model(lightning.LightningModule):
@@ -20,14 +20,14 @@ class Model(lightning.LightningModule):
         return self.net(batch).pow(2).mean()
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+        return torch.optim.AdamW(self.parameters(), lr=0.1)
 
 
 torch.manual_seed(rank)
 samples = 16 if sys.argv[1] == "uneven" and rank == world - 1 else 24
 trainer = lightning.Trainer(
-    accelerator="cpu",
-    strategy="ddp",
+    accelerator=backend.DEVICE.type,
+    strategy=sys.argv[2] if sys.argv[2:] else "ddp",
     devices=int(os.environ["LOCAL_WORLD_SIZE"]),
     num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
     max_epochs=1,

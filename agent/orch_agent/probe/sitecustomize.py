@@ -7,7 +7,7 @@ import sys
 def _start():  # type: () -> None
     folder = os.path.dirname(__file__)
     try:  # noqa: SIM105 (contextlib is not loaded yet)
-        __import__("_orch_probe.watch").watch.install(folder)
+        __import__("_orch_probe.startup").startup.install(folder)
     except Exception:
         pass
     sys.path[:] = [entry for entry in sys.path if entry != folder]

@@ -96,15 +96,18 @@ class Foreground:
         self._tasks.append(asyncio.create_task(self._show_progress()))
         runner.begin(launch)
         report = await runner.run()
-        try:
-            await asyncio.wait_for(in_thread(lambda: destination.write(report)), 10)
-        except OSError as error:
-            terminal.say(f"orch: the report could not be written: {error.strerror or 'timed out'}", verdict.RED)
-        closing = asyncio.create_task(self._close(report))
+        await self._write(report, destination)
+        closing = asyncio.create_task(self._close(report, destination))
         await asyncio.wait([closing, asyncio.create_task(self._impatient.wait())], return_when=asyncio.FIRST_COMPLETED)
         return int(report["exit_code"])
 
-    async def _close(self, report: dict[str, Any]) -> None:
+    async def _write(self, report: dict[str, Any], destination: ReportFile) -> None:
+        try:
+            await asyncio.wait_for(in_thread(lambda: destination.write(report)), 10)
+        except OSError as error:
+            self._terminal.say(f"orch: the report could not be written: {error.strerror or 'timed out'}", verdict.RED)
+
+    async def _close(self, report: dict[str, Any], destination: ReportFile) -> None:
         terminal = self._terminal
         notifying = asyncio.create_task(self._runner.finish_notifying(_NOTIFY_LIMIT))
         shown = await (terminal.drain(_LAST_OUTPUT) if report["exit_code"] else terminal.drain(float("inf"), _PAUSE))
@@ -115,6 +118,8 @@ class Foreground:
             for text, tint in [(f"orch: {title}", colour), *rest]:
                 terminal.say(text, tint)
         await asyncio.gather(notifying, *(server.finish_requests(0.5) for server in self._servers))
+        if destination.replaceable and self._runner.report() != report:  # an alert could not be delivered
+            await self._write(self._runner.report(), destination)
         await terminal.drain(1)
 
     def _show(self, event: dict[str, Any]) -> None:

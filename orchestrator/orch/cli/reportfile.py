@@ -17,6 +17,11 @@ class ReportFile:
         ):
             raise InputError(f"--report {path}: that file cannot be written; create its folder or choose another")
 
+    @property
+    def replaceable(self) -> bool:
+        """It is a file, and not a stream that would then hold two reports."""
+        return self._path is not None and self._path.is_file() and not self._path.is_symlink()
+
     def write(self, report: Report) -> None:
         if self._path is None:
             return

@@ -47,6 +47,8 @@ def _cleanup(report: Report) -> list[Line]:
         return fold_hosts(node["host"] for node in report["nodes"] if node["cleanup"] == cleanup)
 
     found = [(f"  clean-up confirmed on {hosts('confirmed')}", DIM)] if hosts("confirmed") else []
+    if kill := report.get("kill"):
+        found.insert(0, (f"  {kill['message']}", YELLOW))
     if hosts("unreachable"):
         fate = "ranks there stop by themselves when their lease ends" if report.get("master") else "no rank ran there"
         found.append((f"  clean-up not confirmed on {hosts('unreachable')} (unreachable): {fate}", YELLOW))

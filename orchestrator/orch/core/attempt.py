@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from orch.diagnose import blame
+from orch.diagnose import blame, failure
 from orch.model.cause import Cause
 from orch.model.text import count, duration, fold_hosts
 from orch_agent import messages as m
@@ -40,6 +40,7 @@ class Node:
     lost: bool = False
     cleanup: str | None = None
     unkillable: list[int] = field(default_factory=list)
+    killed: bool = False  # the stop signal was not enough
     lease_end: float | None = None
 
 
@@ -64,6 +65,7 @@ class AttemptMachine:
         self._reached: dict[int, list[str]] = {}
         self._failures: dict[object, blame.Failure] = {}
         self._frozen = False
+        self._explanation: Cause | None = None
         self._unfinished = sum(len(seat.ranks) for seat in plan.seats)
         self._least: dict[str, int] = {}  # by group: the fewest collectives of a rank that exited 0
         self._most: dict[str, int] = {}  # and the most of a victim
@@ -137,6 +139,11 @@ class AttemptMachine:
             self._out.append(Note("term", f"sent SIG{self._spec.stop_signal} to all ranks; KILL follows in {grace}"))
         self._advance(now)
 
+    def explain(self, cause: Cause, now: float) -> None:
+        if self.phase in (Phase.SETTLE, Phase.STOP):
+            self._explanation = self._explanation or cause
+            self.stop(now)
+
     def overrule(self, cause: Cause) -> None:
         self.cause, self._frozen = cause, True
 
@@ -180,13 +187,14 @@ class AttemptMachine:
         elif isinstance(fact, m.Outcome) and fact.rank in node.seat.ranks and self.master:
             self._rank_ended(fact, now)
         elif isinstance(fact, m.Stopping):
-            self._lose(index, fact.reason, now)
+            self._lose(index, fact.reason, now, fact.signal)
         elif isinstance(fact, m.Empty | m.Gone) and node.cleanup in (None, "unreachable"):
             if self.phase < Phase.STOP and isinstance(fact, m.Gone):
                 self._lose(index, "its agent is gone: it was killed, its lease ran out, or the node restarted", now)
             elif self.phase < Phase.STOP and not node.lost:
                 self._blame_node(index, "a server stopped it, and died before it could record why", False, now)
             node.cleanup, node.unkillable = "unkillable" if fact.unkillable else "confirmed", fact.unkillable
+            node.killed = isinstance(fact, m.Empty) and fact.killed
             if self.phase == Phase.STOP:
                 self._awaited.discard(index)
             said = f"KILL could not end pids {fact.unkillable}" if fact.unkillable else "nothing is left running"
@@ -205,24 +213,24 @@ class AttemptMachine:
         reasons = {self.nodes[index].seat.host.name: reason for index, reason in sorted(self._unprepared.items())}
         self.stop(now, blame.launch_failure(reasons, started=self.master is not None))
 
-    def _lose(self, index: int, reason: str, now: float) -> None:
+    def _lose(self, index: int, reason: str, now: float, signal: int = 0) -> None:
         node = self.nodes[index]
         if node.lost or self.phase == Phase.OVER:
             return
         node.lost = True
         running = self.phase < Phase.STOP
-        self._blame_node(index, reason, running, now)
+        self._blame_node(index, reason, running, now, signal)
         if self.phase < Phase.STOP or not running:  # otherwise the verdict has just said it
             self._out.append(Note("lost", reason, node.seat.host.name))
 
-    def _blame_node(self, index: int, reason: str, before_stop: bool, now: float) -> None:
+    def _blame_node(self, index: int, reason: str, before_stop: bool, now: float, signal: int = 0) -> None:
         """A node whose ranks have all finished is no longer needed."""
         node = self.nodes[index]
         known = [self.outcomes.get(rank) for rank in node.seat.ranks]
         if not self.master:
             self._not_prepared(index, reason, now)
         elif not all(outcome and outcome.exited and not outcome.told for outcome in known):
-            loss = blame.Loss(node.seat.host.name, node.seat.ranks, reason, before_stop)
+            loss = blame.Loss(node.seat.host.name, node.seat.ranks, reason, before_stop, signal)
             self._failures[loss.host] = loss
             self.stop(now)
 
@@ -231,9 +239,9 @@ class AttemptMachine:
         if (earlier and (earlier.exited or not outcome.exited)) or self.phase == Phase.OVER:
             return
         self.outcomes[outcome.rank] = earlier if earlier and outcome.told else outcome
-        if blame.has_failed(outcome) or earlier:
+        if failure.has_failed(outcome) or earlier:
             self._failures.setdefault(outcome.rank, outcome)
-            if not blame.is_victim(outcome):
+            if not failure.read(outcome).victim:
                 self.stop(now)
             elif self.phase < Phase.SETTLE:
                 self.phase, self.deadline = Phase.SETTLE, now + _SETTLE
@@ -248,7 +256,7 @@ class AttemptMachine:
     def _verdict(self) -> Cause | None:
         if not self._failures:
             return None
-        return blame.verdict(list(self._failures.values()), self.outcomes, self.plan.host_of)
+        return blame.verdict(list(self._failures.values()), self.outcomes, self.plan.scene, self._explanation)
 
     def _advance(self, now: float) -> None:
         if self._awaited or self.phase in (Phase.RUN, Phase.SETTLE, Phase.OVER):

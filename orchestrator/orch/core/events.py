@@ -56,11 +56,19 @@ class Condemn:
 
 
 @dataclass(frozen=True)
+class Explain:
+    """Why ranks timed out. Unlike a Condemn, it gives way to a rank's own failure."""
+
+    attempt: int
+    cause: Cause
+
+
+@dataclass(frozen=True)
 class Tick:
     pass
 
 
-Event = NodeEvent | Cancel | Force | Condemn | Tick
+Event = NodeEvent | Cancel | Force | Condemn | Explain | Tick
 
 
 @dataclass(frozen=True)
@@ -91,9 +99,17 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Warn:
+    """A note that the report keeps."""
+
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
 class BadNode:
     host: str
     reason: str
 
 
-Command = Open | Send | Abandon | Note | BadNode
+Command = Open | Send | Abandon | Note | Warn | BadNode

@@ -12,15 +12,17 @@ every step, whatever the order of events:
 """
 
 from dataclasses import asdict, replace
+from signal import SIGTERM
 from typing import Any
 
+from orch.diagnose import blame
 from orch.model.cause import HUNG, Cause
 from orch.model.text import count, duration
 from orch_agent.messages import Stopping
 
 from . import restart
 from .attempt import NEVER, AttemptMachine, Phase
-from .events import BadNode, Cancel, Command, Condemn, Event, Force, Heard, NodeEvent, Note, Open, Tick
+from .events import BadNode, Cancel, Command, Condemn, Event, Explain, Force, Heard, NodeEvent, Note, Open, Tick, Warn
 from .hosts import Host
 from .plan import Launch, Plan, host_to_json
 
@@ -83,6 +85,8 @@ class Job:
                 attempt.handle(event, now)
             elif isinstance(event, Condemn) and attempt.phase <= Phase.RUN:
                 attempt.stop(now, event.cause)
+            elif isinstance(event, Explain):
+                attempt.explain(event.cause, now)
         if attempt.phase == Phase.OVER and not self.finished:
             self._after_attempt(now, isinstance(event, Tick))
         return self._commands()
@@ -139,18 +143,15 @@ class Job:
             self._finish(cause)
         elif attempt.phase < Phase.STOP:
             attempt.stop(now, cause if attempt.phase != Phase.SETTLE else None)
-        elif (
-            earlier
-            and "SIGTERM" in earlier.message
-            and cause.kind == "cancelled"
-            and now - attempt.stopped < _SAME_BLOW
-        ):
+        elif earlier and earlier.signal == SIGTERM and cause.kind == "cancelled" and now - attempt.stopped < _SAME_BLOW:
             # scancel and a shutdown signal everything at once, and a node's report can outrun our own signal.
             attempt.overrule(cause)
 
     def _after_attempt(self, now: float, ticking: bool) -> None:
         attempt = self.attempt
         if attempt.cause is None:
+            if swallowed := blame.swallowed(attempt.outcomes.values(), attempt.plan.scene):
+                self._out.append(Warn("traceback", swallowed))
             self._finish(None)
         elif not self._next:
             self._consider_restart(attempt.cause, now)

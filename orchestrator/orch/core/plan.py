@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from orch.diagnose.scene import Scene
 from orch_agent.messages import Prepare, Start
 
 from .envfile import Entry
@@ -65,11 +66,15 @@ class Launch:
     def tag(self, attempt: int, node: int) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.id} {attempt} {node}".encode()).digest()[:_TAG_BYTES])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, pool: Sequence[Host] = ()) -> dict[str, Any]:
+        """`pool` has the hosts that the job may yet be given."""
+        may_run_here = any(map(self.runs_here, (*self.hosts, *pool)))
         return {item.name: getattr(self, item.name) for item in fields(self)} | {
             "spec": self.spec.model_dump(exclude_unset=True),
             "hosts": [host_to_json(host) for host in self.hosts],
             "env_files": [asdict(entry) for entry in self.env_files],
+            # Only ranks on this machine get the submitter's whole environment.
+            "environ": self.environ if may_run_here else {},
             "deepspeed": self.deepspeed and asdict(self.deepspeed),
         }
 
@@ -112,6 +117,7 @@ class Plan:
             self.host_of.update(dict.fromkeys(ranks, host.name))
             if only in (None, index):
                 self.seats.append(Seat(index, host, ranks))
+        self.scene = Scene(launch.id, self.host_of)
 
     def settings(self, host: Host) -> HostSettings:
         return self.launch.spec.hosts.get(host.name) or HostSettings.model_construct()

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from orch.diagnose import blame
-from orch.model.text import printable
+from orch.diagnose import failure
+from orch.model.text import fold_hosts, printable
 from orch_agent.messages import Outcome
 
 from .attempt import Node
@@ -20,6 +20,7 @@ def build(job: Job) -> Report:
     attempt = job.attempt
     cause = job.cause if job.finished else attempt.cause
     blamed = set(cause.ranks if cause else ())
+    killed = [node.seat.host.name for node in attempt.nodes if node.killed]
     return {
         "format": FORMAT,
         "id": job.launch.id,
@@ -41,6 +42,7 @@ def build(job: Job) -> Report:
             }
             for node in attempt.nodes
         ],
+        "kill": {"hosts": killed, "message": f"KILL was needed on {fold_hosts(killed)}"} if killed else None,
         "master": attempt.master and {"addr": attempt.master[0], "port": attempt.master[1]},
         "spares": [host.name for host in job.spares],
         "history": [
@@ -59,8 +61,8 @@ def _rank_state(job: Job, node: Node, outcome: Outcome | None, blamed: bool) -> 
         if node.cleanup:
             return "lost" if node.cleanup == "unreachable" else "stopped"
         return "pending" if not node.pids else "stopping" if job.state == "stopping" else "running"
-    if blame.has_failed(outcome):
-        return "victim" if blame.is_victim(outcome) else "failed"
+    if failure.has_failed(outcome):
+        return "victim" if failure.read(outcome).victim else "failed"
     return "stopped" if outcome.told else "succeeded"
 
 

@@ -34,10 +34,14 @@ class Decision:
     replaced: dict[str, str] = field(default_factory=dict)
 
 
+def _counts_against_hosts(cause: Cause) -> bool:
+    return cause.blames_hosts and cause.kind not in _FINAL
+
+
 def repeat_offender(history: Sequence[Attempt]) -> str | None:
     """The one host, of several, that the latest attempts were all blamed on."""
     recent = history[-_BLAMED_IN_A_ROW:]
-    blamed = {tuple(attempt.cause.hosts) if attempt.cause.kind not in _FINAL else () for attempt in recent}
+    blamed = {tuple(attempt.cause.hosts) if _counts_against_hosts(attempt.cause) else () for attempt in recent}
     if len(recent) < _BLAMED_IN_A_ROW or len(blamed) > 1 or len(hosts := blamed.pop()) != 1:
         return None
     return hosts[0]
@@ -53,6 +57,8 @@ def decide(
 ) -> Decision:
     if not policy.max or history[-1].cause.kind in _FINAL:
         return Decision()
+    if history[-1].cause.permanent:
+        return Decision(reason="Not restarting: another attempt would end in the same way.")
     if len(history) > policy.max:
         return Decision(reason=f"Not restarting: restart.max is {policy.max}.")
     if _is_dead_end(history):
@@ -98,13 +104,9 @@ def _is_dead_end(history: Sequence[Attempt]) -> bool:
     first = recent[0]
     return len(recent) == _SAME_IN_A_ROW and all(
         attempt.cause.kind in ("exception", "oom")
-        and attempt.cause.detail.startswith("Traceback")
-        and _own_traceback(attempt) == _own_traceback(first)
+        and attempt.cause.fingerprint
+        and attempt.cause.fingerprint == first.cause.fingerprint
         and attempt.collectives <= min(first.collectives, _PROGRESS_COLLECTIVES)
         and attempt.seconds < _PROGRESS_SECONDS
         for attempt in recent
     )
-
-
-def _own_traceback(attempt: Attempt) -> str:
-    return attempt.cause.detail.partition("\n\nAlso, ")[0]

@@ -1,35 +1,37 @@
 """Which of an attempt's failures caused the others.
 
 Timestamps cannot say: victims often exit before their cause does. So failures are ranked by kind. A rank's own
-exception or signal, or a lost node, outranks a bare exit status, which outranks a connection error. Exits that orch
-asked for do not count at all.
+exception or signal, or a lost node, outranks a bare exit status, which outranks a connection error or a timeout. Exits
+that orch asked for do not count at all.
 """
 
-import re
 import signal
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from hashlib import sha256
 
-from orch.model.cause import NO_HOST, Cause, Kind, hosts_of
-from orch.model.text import count, fold_hosts, name_ranks
+from orch.model.cause import NO_HOST, Cause, Kind
+from orch.model.text import count, fold_hosts
+from orch_agent.evidence import Stack
 from orch_agent.messages import Outcome
 
-UNEVEN_FIX = (
-    "Give every rank the same number of batches (DistributedSampler, or drop_last=True), "
-    "or wrap the loop in DDP's join()."
-)
+from . import advice, failure, stacks
+from .failure import Reading
+from .scene import Scene
 
-_BACKEND = re.compile(r"gloo|NCCL|nccl|c10d|TCPStore|Dist(Backend|Network|Store)Error")
-_BROKEN = re.compile(
-    r"Connection (was likely )?(closed|reset|refused)|Broken pipe|remote process exited|ncclRemoteError|"
-    r"(Read|Write) error|[Ff]ailed to recv|[Tt]imed? ?out|Socket closed"
-)
-_GPU_MEMORY = re.compile(r"OutOfMemoryError|(CUDA|HIP)( error:)? out of memory")
-_TRACEBACK = "Traceback (most recent call last):"
-_SIGNAL_STEPS = {
+_SIGNAL_STEPS: dict[int, str] = {
     signal.SIGKILL: "orch did not send it and saw no sign of the OOM killer; check dmesg and who else uses the node.",
     signal.SIGSEGV: "Native code crashed; set PYTHONFAULTHANDLER=1 in env to see the Python line.",
     signal.SIGBUS: "This often means that /dev/shm is full; `orch check` shows its size.",
+}
+_BY_NATURE: dict[failure.Nature, tuple[Kind, str]] = {
+    "memory": ("oom", "Lower the micro-batch size, or use activation checkpointing or a higher ZeRO stage."),
+    "hardware": ("hardware", "Leave this node out with --exclude, and have it looked at: see nvidia-smi -q and dmesg."),
+}
+_UNEXPLAINED = {
+    "connection": "this is a connection error, and orch could not tell which peer caused it",
+    "timeout": "it timed out, and orch could not tell which peer it waited for",
+    "mismatch": "ranks called one collective with different sizes, and orch could not tell which was wrong",
 }
 
 
@@ -39,162 +41,197 @@ class Loss:
     ranks: Sequence[int]
     reason: str
     before_stop: bool
+    signal: int = 0  # that its agent got
 
 
 Failure = Outcome | Loss
-
-
-def own_error(outcome: Outcome) -> bool:
-    return bool(outcome.error) and not outcome.error.get("told")
-
-
-def has_failed(outcome: Outcome) -> bool:
-    if outcome.told:
-        return own_error(outcome)
-    return outcome.status != 0 or not outcome.exited
-
-
-def is_victim(outcome: Outcome) -> bool:
-    """It failed only because a peer went away."""
-    if outcome.status in (-signal.SIGKILL, -signal.SIGSEGV):
-        return False
-    if outcome.error:
-        text = str(outcome.error["traceback"])
-        # A chain of exceptions began with its first.
-        text = _exception_text(text.partition("\n\nDuring handling of")[0].partition("\n\nThe above exception")[0])
-    else:
-        text = _exception_text(_last_traceback(outcome.tail)) or _last_lines(outcome.tail, 6)
-    return bool(_BACKEND.search(text) and _BROKEN.search(text))
 
 
 def is_behind(issued: Mapping[str, int], peer: Mapping[str, int]) -> bool:
     return any(seq < peer.get(group, 0) for group, seq in issued.items())
 
 
-def last_output(outcome: Outcome) -> str:
-    return _last_lines(outcome.tail, 20)
+def quoted(outcome: Outcome) -> str:
+    """The rank's own account of its end."""
+    last = failure.last_lines(outcome.tail, 20)
+    return failure.read(outcome).text or (f"Last output of rank {outcome.rank}:\n{last}" if last.strip() else "")
 
 
-def signature(outcome: Outcome) -> str:
-    """Equal for ranks that failed in the same way."""
-    return str(outcome.error.get("traceback") or _last_traceback(outcome.tail))
+def verdict(
+    failures: Sequence[Failure], outcomes: Mapping[int, Outcome], scene: Scene, explanation: Cause | None = None
+) -> Cause:
+    """`failures` is in order of arrival and not empty; `outcomes` has the latest word on each rank.
 
+    `explanation` is what the ranks that were still running showed, for the case that all failures are victims.
+    """
+    readings = {rank: failure.read(outcome) for rank, outcome in outcomes.items()}
 
-def verdict(failures: Sequence[Failure], outcomes: Mapping[int, Outcome], host_of: Mapping[int, str]) -> Cause:
-    """`failures` is in order of arrival and not empty; `outcomes` has the latest word on each rank."""
-    current = [outcomes[failure.rank] if isinstance(failure, Outcome) else failure for failure in failures]
-    first = min(current, key=_weight)
+    def weight(item: Failure) -> int:
+        if isinstance(item, Loss):
+            return 0 if item.before_stop else 2
+        reading = readings[item.rank]
+        return 3 if reading.victim else 0 if reading.text or (item.status < 0 and not item.told) else 1
+
+    current = [outcomes[item.rank] if isinstance(item, Outcome) else item for item in failures]
+    first = min(current, key=weight)
     if isinstance(first, Loss):
-        return _lost(
-            [failure for failure in current if isinstance(failure, Loss) and _weight(failure) == _weight(first)]
-        )
-    failed = [failure for failure in current if isinstance(failure, Outcome)]
-    if _weight(first) > 0 and (cause := _deserter(first, failed, outcomes, host_of)):
-        return cause
-    cause = _describe(first, _alike(first, outcomes.values()), host_of)
-    if is_victim(first):
-        message = (
-            f"{cause.message.rstrip('.')}; this is a connection error, and orch could not tell which peer caused it"
-        )
-        step = "Look for a rank that hung or left early in `orch logs`, and check the network between the nodes."
-        return replace(cause, message=message, next_step=step, certain=False)
+        return _lost([item for item in current if isinstance(item, Loss) and weight(item) == weight(first)])
+    failed = [item for item in current if isinstance(item, Outcome)]
+    deserter = _deserter(first, failed, outcomes, readings, scene) if weight(first) > 0 else None
+    if explanation and readings[first.rank].victim and not (deserter and deserter.certain):
+        return explanation
+    if deserter:
+        return deserter
+    cause = _describe(first, _alike(first, outcomes.values(), readings), scene)
+    if readings[first.rank].victim:
+        message = f"{cause.message.rstrip('.')}; {_UNEXPLAINED[readings[first.rank].nature]}"
+        step = f"Look for a rank that hung or left early in `orch logs {scene.job}`, and check the network."
+        step = advice.SAME_ORDER if readings[first.rank].nature == "mismatch" else step
+        return replace(cause, message=message, next_step=step, certain=False, blames_hosts=False)
     others: dict[str, list[Outcome]] = {}
     blamed = set(cause.ranks)
     for outcome in failed:
-        if outcome.rank not in blamed and _weight(outcome) < 2:
-            others.setdefault(signature(outcome) or str(outcome.status), []).append(outcome)
-    extra = [_describe(group[0], [o.rank for o in group], host_of) for group in list(others.values())[:3]]
-    return replace(
-        cause, detail="\n\n".join([cause.detail, *(f"Also, {c.message}\n{c.detail}" for c in extra)]).strip()
+        if outcome.rank not in blamed and weight(outcome) < 2:
+            others.setdefault(readings[outcome.rank].text or str(outcome.status), []).append(outcome)
+    extra = [_describe(group[0], [o.rank for o in group], scene) for group in list(others.values())[:3]]
+    details = [cause.detail, *(f"Also, {other.message}\n{other.detail}" for other in extra)]
+    return replace(cause, detail="\n\n".join(details).strip())
+
+
+def from_stacks(entries: Sequence[Stack], scene: Scene) -> Cause | None:
+    """The verdict on ranks that got stuck on their way out with an error of their own, if there are any."""
+    errors = [
+        (entry, error)
+        for entry in entries
+        if (error := entry["error"]) and error["state"] != "handling" and not failure.read_error(error).victim
+    ]
+    if not errors:
+        return None
+    entry, error = errors[0]
+    ranks = sorted({other["rank"] for other, its in errors if its["traceback"] == error["traceback"]})
+    cause = _describe(Outcome(entry["rank"], True, error["status"], False, error=error), ranks, scene)
+    if not (frames := stacks.main_frames(entry)):
+        return cause
+    detail = f"{cause.detail}\n\nIts clean-up then got stuck:\n{stacks.format_frames(frames)}".strip()
+    return replace(cause, message=f"{cause.message} (then stuck at {stacks.user_line(frames)})", detail=detail)
+
+
+def swallowed(outcomes: Iterable[Outcome], scene: Scene) -> str:
+    """A warning for a job whose ranks all exited 0, if the output of one ends in a traceback."""
+    endings = {outcome.rank: failure.read_tail(outcome.tail) for outcome in outcomes if outcome.tail_is_last}
+    first = min((found for found in endings.values() if found.text), key=lambda found: found.victim, default=None)
+    if first is None:
+        return ""
+    ranks = [rank for rank, found in endings.items() if found.summary == first.summary]
+    return (
+        f"every rank exited 0, but the output of {scene.who(ranks)} ends in a traceback: {first.summary}. "
+        f"Something may have swallowed an error; see `orch logs {scene.job} --rank {min(ranks)}`"
     )
 
 
-def _weight(failure: Failure) -> int:
-    if isinstance(failure, Loss):
-        return 0 if failure.before_stop else 2
-    if is_victim(failure):
-        return 3
-    return 0 if failure.error or failure.status < 0 or signature(failure) else 1
+def _alike(first: Outcome, outcomes: Iterable[Outcome], readings: Mapping[int, Reading]) -> list[int]:
+    def same(outcome: Outcome) -> bool:
+        if readings[outcome.rank].text != readings[first.rank].text:
+            return False
+        return bool(readings[first.rank].text) or (_status(outcome) == _status(first) and failure.has_failed(outcome))
 
-
-def _alike(first: Outcome, outcomes: Iterable[Outcome]) -> list[int]:
-    mark = signature(first)
-    return sorted(
-        outcome.rank
-        for outcome in outcomes
-        if signature(outcome) == mark and (mark or (outcome.status == first.status and not outcome.told))
-    )
+    return sorted({first.rank, *(outcome.rank for outcome in outcomes if same(outcome))})
 
 
 def _deserter(
-    first: Outcome, failed: Sequence[Outcome], outcomes: Mapping[int, Outcome], host_of: Mapping[int, str]
+    first: Outcome,
+    failed: Sequence[Outcome],
+    outcomes: Mapping[int, Outcome],
+    readings: Mapping[int, Reading],
+    scene: Scene,
 ) -> Cause | None:
     """A peer that left without a failure of its own, while `first` still needed it."""
     known = {outcome.rank for outcome in failed}
     gone = [o for o in outcomes.values() if o.rank not in known and (o.left or not o.told)]
     behind = [outcome for outcome in gone if is_behind(outcome.issued, first.issued)]
-    suspects = behind or ([o for o in gone if not o.issued or not first.issued] if is_victim(first) else [])
-    if not suspects:
+    unsure = [o for o in gone if not o.issued or not first.issued] if readings[first.rank].victim else []
+    if not (suspects := behind or unsure):
         return None
     one = suspects[0]
-    if one.error and not is_victim(one) and not one.error["summary"].startswith("KeyboardInterrupt"):
-        return _describe(one, _alike(one, suspects), host_of)
-    if one.status > 0 and one.status < 128:
-        return _describe(one, [o.rank for o in suspects if o.status == one.status], host_of)
-    ranks = sorted(outcome.rank for outcome in suspects)
-    hosts = hosts_of(ranks, host_of)
-    how = "left the process group" if one.told else "exited with status 0"
+    if one.error and not readings[one.rank].victim and one.error["origin_type"] != "KeyboardInterrupt":
+        return _describe(one, _alike(one, suspects, readings), scene)
+    if 0 < one.status < 128:
+        return _describe(one, [o.rank for o in suspects if o.status == one.status], scene)
+    story = "left the process group" if one.told else "exited with status 0"
+    frames, step = readings[first.rank].frames, advice.SAME_ORDER
     if behind:
         done, needed = sum(one.issued.values()), sum(first.issued.get(group, 0) for group in one.issued)
-        story = (
-            f"{how} after {count(done, 'collective')} while rank {first.rank} was in number {max(needed, done + 1):,}"
-        )
-        story += ", as happens with uneven batches"
+        story += f" after {count(done, 'collective')} while rank {first.rank} was in number {max(needed, done + 1):,}"
     else:
-        story = f"{how}, and then rank {first.rank} lost its connection; that is probably, not surely, the cause"
-    detail = f"Last output of rank {one.rank}:\n{last_output(one)}" if one.tail.strip() else ""
-    message = f"{name_ranks(ranks)} on {fold_hosts(hosts)} {story}"
-    return Cause("exit", 1, message, ranks, hosts, detail, UNEVEN_FIX, certain=bool(behind))
+        story += f", and then rank {first.rank} lost its connection; that is probably, not surely, the cause"
+    api = advice.called(frames)
+    if readings[one.rank].text:
+        story += f"; its output ends with {readings[one.rank].summary}"
+        step = "Fix the error above, and let errors end the rank with a status other than 0."
+    elif api and api.outside_step:
+        story, step = f"{story}, inside {api.name}", api.advice
+    elif behind and (advice.in_training(frames) or any(frame["loop"] for frame in frames)):
+        story, step = f"{story}, as happens with uneven batches", advice.UNEVEN
+    ranks = sorted(outcome.rank for outcome in suspects)
+    return Cause("exit", 1, f"{scene.who(ranks)} {story}", ranks, scene.hosts(ranks), quoted(one), step, bool(behind))
 
 
-def _describe(outcome: Outcome, ranks: list[int], host_of: Mapping[int, str]) -> Cause:
-    hosts = hosts_of(ranks, host_of)
-    status = 128 - outcome.status if outcome.status < 0 else outcome.status
-    if outcome.told and (outcome.status < 0 or outcome.status > 128):
-        status = 1  # it ended by our signal, which says nothing of its own failure
-    traceback = signature(outcome).strip()
-    detail = traceback or (
-        f"Last output of rank {outcome.rank}:\n{last_output(outcome)}" if outcome.tail.strip() else ""
-    )
-    step = f"Read its output with `orch logs --rank {outcome.rank}`."
+def _status(outcome: Outcome) -> int:
+    """As a shell gives it. If our signal ended the rank, or it has not ended, the one that it was going to have."""
+    if outcome.exited and not (outcome.told and not 0 < outcome.status <= 128):
+        return 128 - outcome.status if outcome.status < 0 else outcome.status
+    return outcome.error["status"] if outcome.error else 128 + signal.SIGABRT if outcome.abort else 1
+
+
+def _describe(outcome: Outcome, ranks: list[int], scene: Scene) -> Cause:
+    reading, status, number = failure.read(outcome), _status(outcome), 0
+    logs = f"`orch logs {scene.job} --rank {outcome.rank}`"
+    step = f"Read its output with {logs}."
+    was = "was" if len(ranks) == 1 else "were"
     kind: Kind
     if outcome.oom:
         kind, step = "oom", "Use less host memory (fewer data loader workers, less offload), or ask for more."
         where = "its cgroup" if outcome.oom == "cgroup" else "the node"
-        story = f"was killed by SIGKILL just as the kernel's OOM killer struck in {where}: out of memory"
-    elif outcome.error or (traceback and outcome.status > 0):
-        summary = outcome.error.get("summary") or _exception_text(traceback).partition("\n")[0][:400]
-        kind, story = "exception", f"raised {summary}"
-        step = f"Fix the error above; `orch logs --rank {outcome.rank}` shows what led to it."
-        if _GPU_MEMORY.search(summary):
-            kind, step = "oom", "Lower the micro-batch size, or use activation checkpointing or a higher ZeRO stage."
-        if not outcome.exited:
-            story += " (the process stayed alive)"
-    elif outcome.status < 0:
-        kind, story = "signal", f"was killed by {_signal_name(-outcome.status)}"
-        step = _SIGNAL_STEPS.get(-outcome.status, step)  # type: ignore[call-overload]
+        story = f"{was} killed by SIGKILL just as the kernel's OOM killer struck in {where}: out of memory"
+    elif reading.form == "exception":
+        kind, story, step = (
+            "exception",
+            f"raised {reading.summary}",
+            f"Fix the error above; {logs} shows what led to it.",
+        )
+    elif reading.form == "abort":
+        kind, story = "signal", f"{was} aborted by torch (SIGABRT): {reading.summary}"
+    elif outcome.status < 0 and not outcome.told:
+        kind, number = "signal", -outcome.status
+        story, step = f"{was} killed by {_signal_name(number)}", _SIGNAL_STEPS.get(number, step)
         if outcome.left and "terminate called without an active exception" in outcome.tail[-200:]:
             step = "torch can abort like this at exit; end the script with dist.destroy_process_group()."
-        elif "op.preamble.length" in outcome.tail:
-            step = "Gloo aborts like this when ranks call one collective with different sizes; a peer may be the cause."
     else:
         kind, story = "exit", f"exited with status {status}"
-        if 128 < status < 160:
-            story += f", which is how a shell reports {_signal_name(status - 128)}"
-    message = f"{name_ranks(ranks)} on {fold_hosts(hosts)} {story}"
-    if len(ranks) > 1:
-        message = message.replace(" was killed", " were killed", 1)
-    return Cause(kind, status or 1, message, ranks, hosts, detail, step, certain=outcome.oom != "node")
+        if reading.nature == "usage":
+            story, step = f"{story} over its arguments: {reading.summary}", "Correct the job's args."
+        elif 128 < status < 160:
+            number = status - 128
+            story += f", which is how a shell reports {_signal_name(number)}"
+    if not outcome.oom:
+        kind, step = _BY_NATURE.get(reading.nature, (kind, step))
+    if not outcome.exited and reading.form != "abort":
+        story += " (the process stayed alive)"
+    permanent = reading.nature in ("syntax", "usage")
+    return Cause(
+        kind,
+        status or 1,
+        f"{scene.who(ranks)} {story}",
+        ranks,
+        scene.hosts(ranks),
+        quoted(outcome),
+        step,
+        certain=outcome.oom != "node",
+        blames_hosts=not permanent,
+        permanent=permanent,
+        signal=number,
+        fingerprint=sha256(reading.text.encode(errors="replace")).hexdigest() if reading.form == "exception" else "",
+    )
 
 
 def _lost(losses: Sequence[Loss]) -> Cause:
@@ -207,6 +244,7 @@ def _lost(losses: Sequence[Loss]) -> Cause:
         hosts,
         by_reason({loss.host: loss.reason for loss in losses}) if len(hosts) > 1 else "",
         "Check the node with `orch check`; restart.max and restart.spares let a job carry on without it.",
+        signal=losses[0].signal,
     )
 
 
@@ -233,21 +271,3 @@ def _signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
-
-
-def _last_lines(text: str, most: int) -> str:
-    lines = [line.rstrip("\r").rpartition("\r")[2][-500:] for line in text.rstrip().split("\n")[-most:]]
-    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", "\n".join(lines))
-
-
-def _last_traceback(tail: str) -> str:
-    """For a rank without a probe: a traceback that its output ends with, and not one that it logged and got over."""
-    if _TRACEBACK not in tail:
-        return ""
-    text = re.sub(r"(?m)^\[rank\d+\]: ?", "", tail[tail.rindex(_TRACEBACK) :])
-    return text if _exception_text(text).count("\n") < 1 else ""
-
-
-def _exception_text(traceback: str) -> str:
-    """What follows the frames."""
-    return re.sub(r"\A.*\n(?: .*\n)*", "", traceback).strip()

@@ -2,77 +2,98 @@
 
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypedDict
 
-from orch.model.cause import hosts_of
 from orch.model.text import fold_hosts, name_ranks, printable
+from orch_agent.evidence import Frame, Stack
 
-Frame = Sequence[Any]  # file, line, function, is the user's own code
+from . import advice
+from .scene import Scene
 
 _STATES = {"T": "stopped by a signal", "t": "stopped by a debugger", "D": "stuck in the kernel (state D)"}
 
 
-def user_line(frames: Sequence[Frame]) -> str:
+class StackGroup(TypedDict):
+    ranks: list[int]
+    hosts: list[str]
+    where: str
+    note: str
+    stack: str
+
+
+def user_frame(frames: Sequence[Frame]) -> Frame | None:
     """The innermost place in the user's own code, or failing that anywhere."""
-    chosen = next((frame for frame in reversed(frames) if frame[3]), frames[-1] if frames else None)
-    return f"{posixpath.basename(chosen[0])}:{chosen[1]}" if chosen else "an unknown line"
+    return next((frame for frame in reversed(frames) if frame["own"]), frames[-1] if frames else None)
+
+
+def user_line(frames: Sequence[Frame]) -> str:
+    chosen = user_frame(frames)
+    return f"{posixpath.basename(chosen['file'])}:{chosen['line']}" if chosen else "an unknown line"
 
 
 def format_frames(frames: Sequence[Frame]) -> str:
-    """All of the user's frames, and the innermost few of the libraries'."""
+    """The user's frames, the library calls that they make or know by name, and the innermost few."""
     lines: list[str] = []
-    for position, (path, line, function, own) in enumerate(frames):
-        if own or position >= len(frames) - 3:
-            lines.append(f'  File "{path}", line {line}, in {function}')
+    for position, frame in enumerate(frames):
+        called = position and frames[position - 1]["own"]
+        if frame["own"] or called or advice.api_of(frame) or position >= len(frames) - 3:
+            lines.append(f'  File "{frame["file"]}", line {frame["line"]}, in {frame["function"]}')
         elif lines[-1:] != ["  ..."]:
             lines.append("  ...")
     return "\n".join(lines)
 
 
-def main_frames(entry: Mapping[str, Any]) -> list[Frame]:
-    if entry.get("threads"):
-        return list(entry["threads"][0][1])
+def main_frames(entry: Stack | None) -> list[Frame]:
+    if entry is None or entry["threads"]:
+        return entry["threads"][0]["frames"] if entry else []
     # faulthandler lists the main thread last and the innermost frame first.
-    found = re.findall(r'File "(.*)", line (\d+) in (.*)', re.split(r"(?m)^.*[Tt]hread 0x", entry.get("dump", ""))[-1])
+    found = re.findall(r'File "(.*)", line (\d+) in (.*)', re.split(r"(?m)^.*[Tt]hread 0x", entry["dump"])[-1])
+    library = re.compile(r"/lib/python|-packages/|^<frozen")
     return [
-        [path, int(line), name, not re.search(r"/lib/python|-packages/|^<frozen", path)]
+        {"file": path, "line": int(line), "function": name, "own": not library.search(path), "loop": []}
         for path, line, name in found[::-1]
     ]
 
 
-def condition(entry: Mapping[str, Any]) -> str:
+def condition(entry: Stack) -> str:
     """Why a rank's stack may be missing or beside the point."""
     if entry["state"] in _STATES:
         return _STATES[entry["state"]]
     if not entry["seen"]:
         return "not monitored"
-    return "" if entry.get("threads") else "holding the GIL in native code"
+    return "" if entry["threads"] else "holding the GIL in native code"
 
 
-def group(entries: Sequence[Mapping[str, Any]], host_of: Mapping[int, str]) -> list[dict[str, Any]]:
+def alike(entries: Iterable[Stack]) -> list[list[Stack]]:
     """The smallest group first, since the odd one out is what people look for."""
-    members: dict[tuple[str, str], list[Mapping[str, Any]]] = {}
+    groups: dict[object, list[Stack]] = {}
     for entry in sorted(entries, key=lambda entry: entry["rank"]):
-        members.setdefault((condition(entry), repr(main_frames(entry))), []).append(entry)
-    groups = []
-    for (note, _), alike in sorted(members.items(), key=lambda item: len(item[1])):
-        frames = main_frames(alike[0])
-        others = [f"thread {name}:\n{format_frames(stack)}" for name, stack in alike[0].get("threads", [])[1:]]
-        ranks = [entry["rank"] for entry in alike]
+        places = tuple((frame["file"], frame["line"]) for frame in main_frames(entry))
+        groups.setdefault((condition(entry), places), []).append(entry)
+    return sorted(groups.values(), key=len)
+
+
+def group(entries: Iterable[Stack], scene: Scene) -> list[StackGroup]:
+    groups: list[StackGroup] = []
+    for same in alike(entries):
+        first, ranks = same[0], [entry["rank"] for entry in same]
+        frames = main_frames(first)
+        others = [f"thread {thread['name']}:\n{format_frames(thread['frames'])}" for thread in first["threads"][1:]]
+        others += [f"{worker['name']}:\n{format_frames(worker['frames'])}" for worker in first["workers"][:2]]
         groups.append(
             {
                 "ranks": ranks,
-                "hosts": hosts_of(ranks, host_of),
+                "hosts": scene.hosts(ranks),
                 "where": printable(user_line(frames)) if frames else "",
-                "note": note,
+                "note": condition(first),
                 "stack": printable("\n".join([format_frames(frames), *others]).rstrip()),
             }
         )
     return groups
 
 
-def format_groups(groups: Sequence[Mapping[str, Any]]) -> str:
+def format_groups(groups: Sequence[StackGroup]) -> str:
     blocks = []
     for found in groups:
         title = f"{name_ranks(found['ranks'])} on {fold_hosts(found['hosts'])}"

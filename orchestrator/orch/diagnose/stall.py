@@ -1,62 +1,166 @@
 """Putting an unproven hang into words, from the stacks of all running ranks."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from orch.model.cause import HUNG, Cause, hosts_of
-from orch.model.text import duration, fold_hosts, name_ranks
+from orch.model.cause import HUNG, Cause
+from orch.model.text import duration, name_ranks
+from orch_agent.evidence import Stack
+from orch_agent.messages import Outcome
 
-from . import stacks
+from . import advice, blame, stacks
+from .evidence import Evidence, members
+from .scene import Scene
 
-Entry = Mapping[str, Any]
+_WAITS = {
+    "collective": "a collective",
+    "sync": "a collective",
+    "p2p": "a send or recv",
+    "joining": "start-up",
+    "leaving": "destroy_process_group",
+}
+_MOST_GROUPS = 4
 
-_WAITS = {"collective": "a collective", "sync": "a collective", "p2p": "a send or recv", "joining": "start-up"}
+
+@dataclass(frozen=True)
+class Stall:
+    entries: Sequence[Stack]
+    evidence: Evidence
+    waiting: set[int]  # by their pulses
+    exits: int
+    timed_out: Mapping[int, Outcome] = field(default_factory=dict)
 
 
-def describe(
-    entries: Sequence[Entry], pulses_waiting: set[int], host_of: Mapping[int, str], exited: int, seconds: float
-) -> Cause:
-    def waits(entry: Entry) -> bool:
-        return not stacks.condition(entry) and (entry.get("doing") in _WAITS or entry["rank"] in pulses_waiting)
+def describe(stall: Stall, seconds: float, scene: Scene) -> Cause:
+    late, waiting = _divide(stall)
+    cause = _cause(f"no progress for {duration(round(seconds))}", late, waiting, stall, scene)
+    return blame.from_stacks(late, scene) or cause
 
-    halted = [entry for entry in entries if entry["state"] in "TtD"]
-    locked = [entry for entry in entries if entry.get("lock")]
-    working = [entry for entry in entries if not waits(entry)]
+
+def describe_timeout(stall: Stall, scene: Scene) -> Cause | None:
+    """Why ranks ran into their backend's timeout, if the other ranks show it."""
+    late, waiting = _divide(stall)
+    if not late and not _all_issued(stall.evidence):
+        return None
+    cause = _cause(f"{name_ranks(stall.timed_out)} timed out waiting for a collective", late, waiting, stall, scene)
+    quoted = blame.quoted(next(iter(stall.timed_out.values())))
+    cause = replace(cause, detail=f"{cause.detail}\n\n{quoted}".strip(), certain=bool(_behind(late, waiting, stall)))
+    return blame.from_stacks(late, scene) or cause
+
+
+def _divide(stall: Stall) -> tuple[list[Stack], list[Stack]]:
+    """The ranks that hold the others up, and those that wait."""
+
+    def waits(entry: Stack) -> bool:
+        blocked = not stacks.condition(entry) and (entry["activity"] in _WAITS or entry["rank"] in stall.waiting)
+        return blocked or entry["rank"] in stall.timed_out
+
+    waiting = [entry for entry in stall.entries if waits(entry)]
+    working = [entry for entry in stall.entries if not waits(entry)]
+    halted = [entry for entry in working if entry["state"] in "TtD"]
+    locked = [entry for entry in working if entry["lock"]]
     # A rank that is compiling holds the lock rightly, and is the late one.
-    building = [entry for entry in working if any("cpp_extension" in f[0] for f in stacks.main_frames(entry)[-8:])]
-    late = halted or [entry for entry in building if not entry.get("lock")] or locked or working or entries
-    waiting = [entry for entry in entries if waits(entry)] if working else []
-    ranks = sorted(entry["rank"] for entry in late)
-    hosts = hosts_of(ranks, host_of)
-    message = f"no progress for {duration(round(seconds))}"
-    step = "If this is normal for the job, raise hang.warn_after and hang.kill_after; `orch stacks` shows more."
-    if late:
-        story, fix = _story(late[0], exited)
-        step = fix or step
-        message += f": {name_ranks(ranks)} on {fold_hosts(hosts)} {'is' if len(ranks) == 1 else 'are'} {story}"
-    if waiting:
-        where = stacks.user_line(stacks.main_frames(waiting[0]))
-        what = _WAITS.get(waiting[0].get("doing", ""), "a collective")
-        verb = "waits" if len(waiting) == 1 else "wait"
-        message += f", while {name_ranks(entry['rank'] for entry in waiting)} {verb} in {what} at {where}"
-    detail = stacks.format_groups(stacks.group(entries, host_of)[:8])
-    return Cause("stall", HUNG, message, ranks, hosts, detail, step, certain=False)
+    building = [e for e in working if any("cpp_extension" in f["file"] for f in stacks.main_frames(e)[-8:])]
+    late = halted or [e for e in building if not e["lock"]] or locked or _behind(working, waiting, stall) or working
+    return late, waiting
 
 
-def _story(entry: Entry, exited: int) -> tuple[str, str]:
+def _behind(entries: Sequence[Stack], waiting: Sequence[Stack], stall: Stall) -> list[Stack]:
+    most: dict[str, int] = {}
+    for issued in [entry["issued"] for entry in waiting] + [outcome.issued for outcome in stall.timed_out.values()]:
+        most |= {group: seq for group, seq in issued.items() if seq > most.get(group, 0)}
+    # A rank that cannot tell its counts is not cleared by them.
+    behind = [entry for entry in entries if blame.is_behind(entry["issued"], most)]
+    return behind and behind + [entry for entry in entries if not entry["issued"]]
+
+
+def _all_issued(evidence: Evidence) -> bool:
+    """Whether every rank's first unfinished call is a collective on the device that all of its members have issued."""
+    heads = {rank: calls[0] for rank, calls in evidence.pending.items()}
+    slots = {(call["group"], call["seq"]): rank for rank, call in heads.items()}
+    return bool(heads) and all(
+        seq
+        and evidence.on_nccl(rank, heads[rank])
+        and all(
+            member in heads and (heads[member]["group"], heads[member]["seq"]) == (group, seq)
+            for member in members(evidence.views[rank]["groups"][group])
+        )
+        for (group, seq), rank in slots.items()
+    )
+
+
+def _cause(headline: str, late: Sequence[Stack], waiting: Sequence[Stack], stall: Stall, scene: Scene) -> Cause:
+    if stall.timed_out:
+        step = "Find what keeps it there. If the wait is normal, raise the timeout of init_process_group."
+    else:
+        step = (
+            "If this is normal for the job, raise hang.warn_after and hang.kill_after; "
+            f"`orch stacks {scene.job}` shows more."
+        )
+    stories = []
+    if _all_issued(stall.evidence):
+        late, waiting, step = [], stall.entries, advice.DEVICE
+        stories.append(
+            "every member has issued the same collective and none finishes it, "
+            "which points to a GPU, the network or an endless kernel"
+        )
+    fixes = []
+    for same in _by_line(late)[:_MOST_GROUPS]:
+        story, fix = _story(same[0], scene)
+        stories.append(f"{scene.who(entry['rank'] for entry in same)} {'is' if len(same) == 1 else 'are'} {story}")
+        fixes.append(fix)
+    waits = [_waits(same) for same in _by_line(waiting)[::-1][:_MOST_GROUPS]]
+    message = f"{headline}: {'; '.join(stories or waits)}".removesuffix(": ")
+    if stories and waits:
+        message += f"{', while ' if late else '; '}{' and '.join(waits)}"
+    elif waits and stall.exits:
+        message += " after other ranks exited"
+    ranks = sorted(entry["rank"] for entry in late or waiting)
+    detail = stacks.format_groups(stacks.group(stall.entries, scene)[:8])
+    step = next(filter(None, fixes), step)
+    return Cause(
+        "stall", HUNG, message, ranks, scene.hosts(ranks), detail, step, certain=False, blames_hosts=bool(late)
+    )
+
+
+def _by_line(entries: Sequence[Stack]) -> list[list[Stack]]:
+    """The smallest group first."""
+    groups: dict[object, list[Stack]] = {}
+    for entry in sorted(entries, key=lambda entry: entry["rank"]):
+        line = stacks.user_line(stacks.main_frames(entry))
+        groups.setdefault((line, stacks.condition(entry), entry["activity"]), []).append(entry)
+    return sorted(groups.values(), key=len)
+
+
+def _waits(same: Sequence[Stack]) -> str:
+    frames = stacks.main_frames(same[0])
+    api = advice.called(frames)
+    what = _WAITS.get(same[0]["activity"], "a collective") + (f" inside {api.name}" if api else "")
+    verb = "waits" if len(same) == 1 else "wait"
+    return f"{name_ranks(entry['rank'] for entry in same)} {verb} in {what} at {stacks.user_line(frames)}"
+
+
+def _story(entry: Stack, scene: Scene) -> tuple[str, str]:
     frames = stacks.main_frames(entry)
     where = f" at {stacks.user_line(frames)}" if frames else ""
     if entry["state"] in "Tt":
-        return stacks.condition(entry), "Resume it with `orch signal JOB CONT`."
-    if entry.get("lock"):
-        path, age = entry["lock"]
-        story = f"waiting{where} for the extension build lock {path}, which is {duration(round(age))} old"
-        return story, f"A killed build leaves a stale lock behind. If nothing is compiling, delete {path}."
-    if entry.get("doing") == "exiting":
-        threads = [f"{name} at {stacks.user_line(stack)}" for name, stack in entry["threads"][1:4]]
+        return stacks.condition(entry), f"Resume it with `orch signal {scene.job} CONT`."
+    if lock := entry["lock"]:
+        story = (
+            f"waiting{where} for the extension build lock {lock['path']}, which is {duration(round(lock['age']))} old"
+        )
+        return story, f"A killed build leaves a stale lock behind. If nothing is compiling, delete {lock['path']}."
+    if entry["activity"] == "exiting":
+        threads = [f"{thread['name']} at {stacks.user_line(thread['frames'])}" for thread in entry["threads"][1:4]]
         story = f"stuck at exit{where}" + (f", with the threads {', '.join(threads)} still running" if threads else "")
         return story, "Join its threads, or make them daemons, before the script ends."
-    if entry.get("doing") in _WAITS:
-        return f"waiting in {_WAITS[entry['doing']]}{where}" + (" after other ranks exited" if exited else ""), ""
+    if advice.called(frames) is advice.LOADER:
+        story = f"waiting for the DataLoader{where}"
+        for worker in entry["workers"][:1]:
+            inner = stacks.user_frame(worker["frames"])
+            story += f", whose worker is in {inner['function']} at {stacks.user_line([inner])}" if inner else ""
+        return story, advice.LOADER.advice
+    if error := entry["error"]:
+        where += f", handling {error['summary'] or 'an exit'}"
     note = stacks.condition(entry)
     return (f"{note}{where}" if note else where.strip() or "running"), ""

@@ -1,14 +1,17 @@
 """The verdict on a job that did not succeed."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .text import printable
 
-Kind = Literal["exception", "exit", "signal", "oom", "deadlock", "stall", "timeout", "node_lost", "launch", "cancelled"]
+Kind = Literal[
+    "exception", "exit", "signal", "oom", "hardware", "deadlock", "stall", "timeout", "node_lost", "launch", "cancelled"
+]
 
 HUNG, NO_HOST, CANCELLED = 124, 255, 130
+
+_REPORTED = ("kind", "exit_code", "message", "ranks", "hosts", "detail", "next_step", "certain")
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,12 @@ class Cause:
     detail: str = ""
     next_step: str = ""
     certain: bool = True
+    # The rest is for orch's own decisions.
+    blames_hosts: bool = True  # False if `hosts` only holds victims, or a mistake that any host would show
+    permanent: bool = False  # another attempt would end in the same way
+    signal: int = 0  # that ended the rank or its agent, if orch did not send it
+    fingerprint: str = ""  # equal for attempts that ended with the same traceback
 
     def to_json(self) -> dict[str, Any]:
-        return {key: printable(value) if isinstance(value, str) else value for key, value in vars(self).items()}
-
-
-def hosts_of(ranks: Iterable[int], host_of: Mapping[int, str]) -> list[str]:
-    return list(dict.fromkeys(host_of[rank] for rank in ranks))
+        values = ((key, getattr(self, key)) for key in _REPORTED)
+        return {key: printable(value) if isinstance(value, str) else value for key, value in values}

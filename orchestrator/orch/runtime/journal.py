@@ -107,12 +107,15 @@ class Journal:
     async def stored(self) -> None:
         await self._logs.drain(30)
 
-    async def close(self) -> None:
+    async def finish(self) -> None:
         self._logs.put(self._writer.close)
         if self._launch.spec.sync:
             self.record(lambda: shutil.rmtree(self.folder.path / "snapshot", ignore_errors=True))
         await self.saved()
         self._logs.close()
+
+    async def close(self) -> None:
+        await self.saved(1)
         self._records.close()
 
     def _trouble(self, problem: str) -> None:

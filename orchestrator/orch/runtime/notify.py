@@ -89,10 +89,11 @@ class Notifier:
             return
         facts = {"EVENT": "event", "MESSAGE": "message", "JOB_ID": "id", "JOB_NAME": "name", "STATE": "state"}
         workdir = os.path.expanduser(self._launch.spec.workdir)
+        environ = self._launch.environ or dict(os.environ)  # an adopted job no longer has its submitter's
         try:
             hook = self._running = subprocess.Popen(
                 ["sh", "-c", command] if isinstance(command, str) else command,
-                env=self._launch.environ | {f"ORCH_{name}": str(document[key]) for name, key in facts.items()},
+                env=environ | {f"ORCH_{name}": str(document[key]) for name, key in facts.items()},
                 cwd=workdir if os.path.isdir(workdir) else None,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,

@@ -12,6 +12,7 @@ from orch.core.attempt import Phase
 from orch.core.job import Job
 from orch.core.plan import Launch
 from orch.core.report import Report
+from orch.diagnose.stacks import StackGroup
 from orch.model.cause import Cause
 from orch.model.text import printable
 from orch.transport.channel import Dial
@@ -79,7 +80,7 @@ class Runner:
         for session in self.sessions:
             session.send(m.Signal(name))
 
-    async def stacks(self) -> list[dict[str, Any]]:
+    async def stacks(self) -> list[StackGroup]:
         return await self._watchdog.stacks() if self._watchdog else []
 
     async def run(self) -> Report:
@@ -91,7 +92,7 @@ class Runner:
             folder, points = self.journal.folder, self.samples.points
             if points:
                 self.journal.record(lambda: folder.write("samples", points))
-            await self.journal.close()
+            await self.journal.finish()
             self.ended.set()
         finally:
             for session in (*self._retiring, *self.sessions):
@@ -101,7 +102,11 @@ class Runner:
         return self.report()
 
     async def finish_notifying(self, limit: float) -> None:
+        """Alerts go out after the result is stored, so the report is stored again if one could not be delivered."""
         await self._notifier.close(limit)
+        if self._save_at is not None:
+            self.save(final=True)
+        await self.journal.close()
 
     def note(self, kind: str, message: str, host: str = "") -> None:
         self.on_event(self.journal.event(kind, message, self.job.attempt.plan.attempt, host))
@@ -178,6 +183,8 @@ class Runner:
                 self.sessions[command.node].abandon()
             elif isinstance(command, e.Note):
                 self.note(command.kind, command.message, command.host)
+            elif isinstance(command, e.Warn):
+                self.warn(command.kind, command.message)
             else:
                 self._remember(command)
         stage = job.state, job.attempt.plan.attempt, job.attempt.master, bool(job.attempt.cause)
@@ -196,7 +203,7 @@ class Runner:
         if self._watchdog and state == "running":
             self._watching = self._spawn(self._watchdog.run())
         elif self._watchdog:
-            self._watchdog.mention_blind_spots(running=False)
+            self._watchdog.sum_up()
 
     def _remember(self, bad: e.BadNode) -> None:
         reason, job_id = printable(bad.reason), self.job.launch.id
@@ -215,9 +222,8 @@ class Runner:
         def hear(event: e.NodeEvent) -> None:
             self._hear(event, sessions[event.node], watchdog)
 
-        def condemn(cause: Cause, stacks: list[dict[str, Any]]) -> None:
+        def keep(stacks: list[StackGroup]) -> None:
             self.journal.record(lambda: self.journal.folder.write("stacks", stacks))
-            self.step(e.Condemn(plan.attempt, cause))
 
         async def connect() -> None:
             await self._release(self._retiring)
@@ -231,7 +237,7 @@ class Runner:
 
         sessions += (Session(plan, node, self._dial, hear, epoch, command.create) for node in range(len(plan.seats)))
         self.sessions = sessions
-        watchdog = self._watchdog = Watchdog(plan, sessions, self.warn, condemn)
+        watchdog = self._watchdog = Watchdog(plan, sessions, self.warn, self.step, keep)
         self._spawn(connect())
 
     def _hear(self, event: e.NodeEvent, session: Session, watchdog: Watchdog) -> None:

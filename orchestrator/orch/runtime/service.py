@@ -130,7 +130,8 @@ class Service(Jobs):
         self.pool.check(request)
 
         def prepare() -> tuple[Launch, JobFolder]:
-            hosts = request.hosts or list(self.pool.hosts.values())[: request.nodes]
+            pool = list(self.pool.hosts.values())
+            hosts = request.hosts or pool[: request.nodes]
             anchored = submission.anchor(spec, folder or os.getcwd())
             launch = submission.resolve(anchored, hosts, os.environ if environ is None else environ, attached=False)
             launch = submission.with_snapshot(launch, self.home)
@@ -138,7 +139,7 @@ class Service(Jobs):
             try:
                 stored.create()
                 describe(stored, launch)
-                stored.write("launch", {"format": FORMAT, "launch": launch.to_json()})
+                stored.write("launch", {"format": FORMAT, "launch": launch.to_json(() if request.hosts else pool)})
             except OSError as error:
                 stored.disown()
                 stored.remove()

@@ -13,6 +13,8 @@ from orch.transport.channel import Channel, Dial, DialError
 from orch_agent import messages as m
 from orch_agent import wire
 
+from . import upgrade
+
 _SUSPENDED_LEASE = 7 * 86400.0
 _MOST_LINKS = 3
 _LOOK_AFTER_CLOSE, _LOOK_AFTER_SILENCE = 8.0, 2.0  # time for a new link to find out what is left on a lost node
@@ -42,6 +44,7 @@ class Session:
         self._lost = False
         self._over = False
         self._credit = 0
+        self._revision = m.REVISION
         self._wanted: dict[type, m.Message] = {}
         self._links: list[Channel] = []  # oldest first; there are several only until the newest is greeted
         self._tasks: set[asyncio.Task[None]] = set()
@@ -147,7 +150,9 @@ class Session:
             while data := await link.read():
                 self.heard = time.monotonic()
                 for message in decoder.feed(data):
-                    self._hear(link, message)
+                    if isinstance(message, m.Hello):
+                        self._revision = message.revision
+                    self._hear(link, message if self._revision else upgrade.from_revision_0(message))
         except wire.WireError as error:
             reason = f"its connection carried something other than orch's protocol ({error})"
         link.close()

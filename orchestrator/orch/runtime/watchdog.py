@@ -1,32 +1,47 @@
-"""Acting on what the probes show during one attempt: deadlocks, stalls, stragglers and requests for stacks."""
+"""Acting on what the probes show during one attempt: deadlocks, timeouts, stalls and stragglers."""
 
 import asyncio
 import itertools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
+from orch.core.events import Condemn, Event, Explain
 from orch.core.plan import Plan
-from orch.diagnose import stacks, stall
+from orch.diagnose import deadlock, failure, judge, stacks, stall
+from orch.diagnose.evidence import Finding
+from orch.diagnose.judge import Action
+from orch.diagnose.stacks import StackGroup
 from orch.diagnose.watch import Watch
 from orch.model.cause import Cause
 from orch.model.text import duration, name_ranks
 from orch_agent import messages as m
+from orch_agent.evidence import Sight, Stack
 
 from .session import Session
 
 _LOOK = 0.2
 _STACK_WAIT = 3.0
 _FIRST_SURVEY, _SURVEY = 2.0, 59.0  # a survey costs each rank about 20 ms
+_SURVEY_ANSWERS = 6  # seconds, since a probe may have to watch for its arrivals
 _SIGHT_AFTER = 10.0
-_BLIND = {
-    m.UNSEEN: "not monitored: no probe reported (not Python, run with -I, -E or -S, or PYTHONPATH was overwritten)",
-    m.NO_RECORDER: "not monitored for deadlocks: this torch has no usable flight recorder",
+_NO_PROOFS = "not monitored for deadlocks"
+_BLIND: dict[Sight, str] = {
+    "unseen": "not monitored: no probe reported (not Python, run with -I, -E or -S, or PYTHONPATH was overwritten)",
+    "no_recorder": f"{_NO_PROOFS}: this torch has no usable flight recorder for the backend",
+    "recorder_off": f"{_NO_PROOFS}: TORCH_FR_BUFFER_SIZE or TORCH_NCCL_TRACE_BUFFER_SIZE turns the flight recorder off",
+    "blocking_wait": f"{_NO_PROOFS}: with TORCH_NCCL_BLOCKING_WAIT the flight recorder does not see calls finish",
+    "graphs": f"{_NO_PROOFS} on NCCL: the flight recorder does not see the replays of CUDA graphs",
 }
+_HIDDEN = "running torch processes that orch cannot see into; hang.kill_after does not apply while they use the CPU"
 
-Entries = list[dict[str, Any]]
+
+@dataclass
+class _Request:
+    nodes: set[int]  # that have yet to answer
+    entries: list[Stack] = field(default_factory=list)
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Watchdog:
@@ -35,31 +50,44 @@ class Watchdog:
         plan: Plan,
         sessions: Sequence[Session],
         warn: Callable[[str, str, Cause | None], None],
-        condemn: Callable[[Cause, list[dict[str, Any]]], None],
+        step: Callable[[Event], None],
+        keep: Callable[[list[StackGroup]], None],
     ) -> None:
-        self.watch = Watch(plan, time.monotonic())
+        self.watch = Watch((rank for seat in plan.seats for rank in seat.ranks), plan.host_of, time.monotonic())
         self._plan = plan
+        self._hang = plan.launch.spec.hang
         self._sessions = sessions
         self._warn = warn
-        self._condemn = condemn
+        self._step = step
+        self._keep = keep
         self._said: set[object] = set()
         self._unseen: set[int] = set()
-        self._requests: dict[int, tuple[set[int], Entries, asyncio.Event]] = {}
+        self._timed_out: dict[int, m.Outcome] = {}
+        self._stalled_since: float | None = None  # while a warning of a stall stands
+        self._hidden_work: dict[int, int] = {}
+        self._excused = 0.0  # when hidden work last kept the job from being ended
+        self._trace_asked = 0.0
+        self._requests: dict[int, _Request] = {}
         self._numbers = itertools.count(1)
 
     def hear(self, node: int, message: m.Message) -> None:
         self.watch.hear(node, message, time.monotonic())
-        if isinstance(message, m.Outcome) and not message.seen and not message.told:
-            self._unseen.add(message.rank)
-        elif isinstance(message, m.Stacks) and message.request in self._requests:
-            pending, entries, answered = self._requests[message.request]
-            entries += message.ranks if node in pending else []
-            pending.discard(node)
-            if not pending:
-                answered.set()
+        if isinstance(message, m.Outcome) and not message.told:
+            if not message.seen:
+                self._unseen.add(message.rank)
+            if (message.error or message.abort) and failure.read(message).nature == "timeout":
+                self._timed_out[message.rank] = message
+        elif isinstance(message, m.ProbeFailed) and self._first_time("probe failed"):
+            why = f"no longer monitored: its probe failed, which is a fault in orch\n{message.traceback}"
+            self._mention([message.rank], why)
+        elif isinstance(message, m.Stacks) and (request := self._requests.get(message.request)):
+            request.entries += message.ranks if node in request.nodes else []
+            request.nodes.discard(node)
+            if not request.nodes:
+                request.answered.set()
 
-    async def stacks(self) -> list[dict[str, Any]]:
-        return stacks.group(await self._ask_stacks(), self._plan.host_of)
+    async def stacks(self) -> list[StackGroup]:
+        return stacks.group(await self._ask_stacks(), self._plan.scene)
 
     async def run(self) -> None:
         """While the attempt runs."""
@@ -68,13 +96,20 @@ class Watchdog:
         try:
             while True:
                 await asyncio.sleep(_LOOK)
-                now = time.monotonic()
-                await self._look_for_deadlock(now)
-                await self._look_for_stall(now)
-                if now - began > _SIGHT_AFTER:
-                    self.mention_blind_spots(running=True)
+                if self._timed_out and self._first_time("timeout"):
+                    await self._explain_timeout()
+                await self._look_for_deadlock(time.monotonic())
+                await self._look_for_stall(time.monotonic())
+                self._mention_blind_spots(late=time.monotonic() - began > _SIGHT_AFTER)
         finally:
             surveying.cancel()
+
+    def sum_up(self) -> None:
+        """When the ranks no longer run."""
+        self._mention_blind_spots(late=False)
+        if not self.watch.running:
+            for finding, _ in self.watch.findings(time.monotonic()):
+                self._mention_corruption(finding)
 
     async def _survey(self) -> None:
         """Soon after the first collective, then less and less often."""
@@ -84,16 +119,30 @@ class Watchdog:
         while True:
             await asyncio.sleep(pause)
             self._broadcast(m.AskArrivals(max(16, min(500, 100_000 // self._plan.world_size))))
-            await asyncio.sleep(1)
+            for _ in range(_SURVEY_ANSWERS):
+                await asyncio.sleep(1)
+                if self.watch.surveyed >= len(self.watch.running):
+                    break
             self._look_for_straggler()
             pause = min(pause * 1.5, _SURVEY)
 
-    def mention_blind_spots(self, running: bool) -> None:
-        for sight, why in _BLIND.items() if self._plan.launch.spec.probe else ():
-            ranks = [number for number, rank in self.watch.ranks.items() if running and rank.sight == sight]
-            ranks += self._unseen if sight == m.UNSEEN else ()
-            if ranks and self._first_time(why):
-                self._warn("unmonitored", f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} {why}", None)
+    def _mention_blind_spots(self, late: bool) -> None:
+        """A rank that has no probe shows only by its silence, so that is said `late`, or once it has exited."""
+        blind: dict[Sight, list[int]] = {"unseen": list(self._unseen)}
+        for number, rank in self.watch.running.items():
+            sight = rank.pulse["sight"] if rank.pulse else "unseen"
+            if sight in _BLIND and (late or sight != "unseen"):
+                blind.setdefault(sight, []).append(number)
+        for sight, ranks in blind.items() if self._plan.launch.spec.probe else ():
+            self._mention(ranks, _BLIND[sight])
+
+    def _mention(self, ranks: list[int], why: str) -> None:
+        if ranks and self._first_time(why):
+            self._warn("unmonitored", f"{name_ranks(ranks)} {'is' if len(ranks) == 1 else 'are'} {why}", None)
+
+    def _mention_corruption(self, finding: Finding) -> None:
+        if finding.proof == "corruption" and self._hang.deadlock != "ignore" and self._first_time("corruption"):
+            self._warn("mismatch", deadlock.corruption(finding), None)
 
     def _first_time(self, what: object) -> bool:
         new = what not in self._said
@@ -102,7 +151,7 @@ class Watchdog:
 
     def _busy(self) -> dict[int, Session]:
         """The nodes that still have ranks."""
-        running = self.watch.ranks.keys()
+        running = self.watch.running.keys()
         return {
             node: session for node, session in enumerate(self._sessions) if not running.isdisjoint(session.seat.ranks)
         }
@@ -111,56 +160,101 @@ class Watchdog:
         for session in self._sessions:
             session.send(message)
 
-    async def _ask_stacks(self, last_resort: bool = False, wait: float = _STACK_WAIT) -> Entries:
+    async def _ask_stacks(self, last_resort: bool = False) -> list[Stack]:
         number = next(self._numbers)
-        _, entries, answered = self._requests[number] = set(self._busy()), [], asyncio.Event()
+        request = self._requests[number] = _Request(set(self._busy()))
         self._broadcast(m.AskStacks(number, last_resort))
         try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(answered.wait(), wait if self.watch.ranks else 0)
+            # Thousands of nodes take a while to hear, so the wait goes on for as long as answers come.
+            unanswered = len(request.nodes) + 1
+            while 0 < len(request.nodes) < unanswered:
+                unanswered = len(request.nodes)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(request.answered.wait(), _STACK_WAIT)
         finally:
             del self._requests[number]
-        return entries
+        return request.entries
+
+    def _stall(self, entries: list[Stack]) -> stall.Stall:
+        return stall.Stall(entries, self.watch.evidence, self.watch.waiting, self.watch.exits, self._timed_out)
+
+    def _proven(self) -> Finding | None:
+        """A deadlock that has held, whatever is to be done about it."""
+        findings = self.watch.findings(time.monotonic())
+        return next((found for found, held in findings if judge.on_finding(found, held, "kill") is Action.KILL), None)
 
     async def _look_for_deadlock(self, now: float) -> None:
-        policy = self._plan.launch.spec.hang.deadlock
-        finding = self.watch.deadlock(now) if policy != "ignore" else None
-        if finding is None:
-            return
-        if policy == "kill" and finding.may_kill:
-            self._condemn(finding.cause, stacks.group(await self._ask_stacks(wait=0.5), self._plan.host_of))
-        elif self._first_time(finding.cause.message):
-            why = "hang.deadlock is warn" if finding.may_kill else "on NCCL this is only a warning; see hang.kill_after"
-            self._warn("deadlock", f"{finding.cause.message} (not killed: {why})", finding.cause)
+        findings, evidence = self.watch.findings(now), self.watch.evidence
+        if now - self._trace_asked > 1 and (ranks := set(self.watch.ranks_to_trace(now))):
+            self._trace_asked = now
+            for session in self._sessions:
+                if own := [rank for rank in session.seat.ranks if rank in ranks]:
+                    session.send(m.AskTrace(own))
+        for finding, held in findings:
+            action = judge.on_finding(finding, held, self._hang.deadlock)
+            if action is Action.WARN and finding.proof == "corruption":
+                self._mention_corruption(finding)
+            elif action is Action.KILL or (action is Action.WARN and self._first_time(finding.proof)):
+                entries = await self._ask_stacks()
+                cause = deadlock.describe(finding, evidence, entries, self._plan.scene)
+                self._keep(stacks.group(entries, self._plan.scene))
+                if action is Action.KILL:
+                    self._step((Explain if self._timed_out else Condemn)(self._plan.attempt, cause))
+                elif self._first_time(cause.message):
+                    self._warn("deadlock", f"{cause.message} (not killed: hang.deadlock is warn)", cause)
+                return
+
+    async def _explain_timeout(self) -> None:
+        finding, evidence = self._proven(), self.watch.evidence
+        entries = await self._ask_stacks()
+        if finding:
+            cause: Cause | None = deadlock.describe(finding, evidence, entries, self._plan.scene)
+        else:
+            cause = stall.describe_timeout(replace(self._stall(entries), evidence=evidence), self._plan.scene)
+        if cause:
+            self._keep(stacks.group(entries, self._plan.scene))
+            self._step(Explain(self._plan.attempt, cause))
 
     async def _look_for_stall(self, now: float) -> None:
-        hang, watch = self._plan.launch.spec.hang, self.watch
+        hang, watch, scene = self._hang, self.watch, self._plan.scene
         since = watch.progressed
-        kill = hang.kill_after is not None and now - since >= hang.kill_after
-        warn = hang.warn_after is not None and now - since >= hang.warn_after and since not in self._said
-        # A node that cannot be heard may be making progress.
-        if not (kill or warn) or any(session.silence > _STACK_WAIT for session in self._busy().values()):
+        if self._stalled_since is not None and since != self._stalled_since:
+            self._warn("resumed", f"progress resumed after {duration(round(since - self._stalled_since))}", None)
+            self._stalled_since = None
+        excused = hang.kill_after is not None and now - self._excused < hang.kill_after
+        action = judge.on_silence(now - since, hang.warn_after, hang.kill_after, excused)
+        if action is Action.WAIT or (action is Action.WARN and self._stalled_since is not None):
             return
-        if kill:
+        if any(session.silence > _STACK_WAIT for session in self._busy().values()):
+            return  # a node that cannot be heard may be making progress
+        if action is Action.KILL:
             await asyncio.sleep(1.5)  # for a beat from every node, in case progress has just been made
+        entries = await self._ask_stacks()
         if watch.progressed != since:
             return
-        waiting, exited = watch.waiting, len(watch.exited)
-        entries = await self._ask_stacks(last_resort=kill)
-        if watch.progressed != since and not kill:
+        hidden = {entry["rank"]: entry["hidden_work"] for entry in entries if entry["hidden_work"]}
+        self._mention(list(hidden), _HIDDEN)
+        if action is Action.KILL and hidden and hidden != self._hidden_work:
+            self._hidden_work, self._excused = hidden, time.monotonic()
             return
-        cause = stall.describe(entries, waiting, self._plan.host_of, exited, now - since)
-        if finding := watch.deadlock(time.monotonic()):
-            cause = replace(cause, ranks=finding.cause.ranks, hosts=finding.cause.hosts)
-            cause = replace(cause, message=f"no progress for {duration(round(now - since))}; {finding.cause.message}")
-        if warn and self._first_time(since):
+        found = self._stall(entries)
+        if action is Action.KILL and any(entry["seen"] and not entry["threads"] for entry in entries):
+            found = replace(found, entries=await self._ask_stacks(last_resort=True))
+        cause = stall.describe(found, now - since, scene)
+        if finding := self._proven():
+            proven = deadlock.describe(finding, watch.evidence, found.entries, scene)
+            message = f"no progress for {duration(round(now - since))}; {proven.message}"
+            cause = replace(cause, ranks=proven.ranks, hosts=proven.hosts, message=message, next_step=proven.next_step)
+        self._keep(stacks.group(found.entries, scene))
+        due = judge.on_silence(now - since, hang.warn_after, None, False) is Action.WARN
+        if due and self._stalled_since is None:
+            self._stalled_since = since
             self._warn("stall", cause.message, cause)
-        if kill:
-            self._condemn(cause, stacks.group(entries, self._plan.host_of))
+        if action is Action.KILL:
+            self._step(Condemn(self._plan.attempt, cause))
 
     def _look_for_straggler(self) -> None:
         late = self.watch.take_straggler()
         if late and self._first_time(("straggler", late.rank)):
-            who = f"rank {late.rank} on {self._plan.host_of[late.rank]}"
             story = f"it arrived last at {late.times} recent collectives, typically {late.seconds * 1000:.0f} ms late"
-            self._warn("straggler", f"{who} is a straggler: {story}", None)
+            self._warn("straggler", f"{self._plan.scene.who([late.rank])} is a straggler: {story}", None)

@@ -88,6 +88,11 @@ class Master(BaseModel):
     port: int
 
 
+class Kill(BaseModel):
+    hosts: list[str]
+    message: str
+
+
 class Basics(BaseModel):
     format: int
     id: str
@@ -109,6 +114,7 @@ class Summary(Basics):
 class Report(Basics):
     cause: Cause | None
     nodes: list[Node]
+    kill: Kill | None = Field(None, description="Where the stop signal was not enough, in the last attempt.")
     master: Master | None
     spares: list[str]
     history: list[PastAttempt]

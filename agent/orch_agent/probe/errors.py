@@ -1,0 +1,101 @@
+"""Exceptions: describing them, and telling those that end the script from those that it gets over."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import frames
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+    from typing import Any, Literal
+
+    from ..evidence import Error
+
+# The agent removes secrets and only then cuts the text to size. These limits are far beyond where it cuts.
+_MOST_TEXT = 1 << 20
+_PARSERS = ("/argparse.py", "/optparse.py", "/click/core.py", "/typer/core.py", "/fire/core.py", "/tyro/_cli.py")
+
+
+def ended_script(error: BaseException, main: FrameType | None) -> bool:
+    """Debuggers, consoles and pytest also set sys.last_value, while the script carries on."""
+    outermost = error.__traceback__.tb_frame if error.__traceback__ else None
+    if outermost is not None and (outermost.f_code.co_name not in frames.ENTRY or outermost.f_back is not None):
+        return False
+    return (outermost is not None or isinstance(error, SyntaxError)) and frames.is_exiting(main)
+
+
+def in_flight(thread: int) -> BaseException | None:
+    """The exception that a thread is handling. Python tells this from 3.10."""
+    if not hasattr(sys, "_current_exceptions"):
+        return None
+    found: Any = frames.without_gc(sys._current_exceptions).get(thread)
+    error: BaseException | None = found[1] if isinstance(found, tuple) else found
+    return error
+
+
+def exit_status(error: BaseException) -> int:
+    if not isinstance(error, SystemExit):
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    code = error.code
+    return 0 if code is None else code & 255 if isinstance(code, int) else 1
+
+
+def _type_name(error: BaseException) -> str:
+    kind = type(error)
+    return (
+        kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"
+    )
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error).strip()[:_MOST_TEXT]
+    except Exception:
+        return ""
+
+
+def _earlier(error: BaseException) -> BaseException | None:
+    return error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _passed(error: BaseException) -> list[Any]:
+    found, step = [], error.__traceback__
+    while step:
+        found.append(step)
+        step = step.tb_next
+    return found
+
+
+def describe(error: BaseException, state: Literal["crashed", "unwinding", "handling"], caller: str = "") -> Error:
+    """For sys.exit, the exception that led to it, if there is one."""
+    found: Error = {
+        "state": state, "status": exit_status(error), "summary": "", "traceback": "", "origin_type": "",
+        "origin_message": "", "frames": [], "mistake": "", "told": False,
+    }  # fmt: skip
+    if isinstance(error, SystemExit):
+        files = [step.tb_frame.f_code.co_filename for step in _passed(error)[-1:]] + [caller]
+        if found["status"] == 2 and any(file.endswith(_PARSERS) for file in files):
+            found["mistake"] = "usage"
+            return found
+        cause = error.__cause__ or error.__context__
+        if not isinstance(cause, Exception):
+            return found
+        error = cause
+    import traceback
+
+    text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    origin = error
+    for _ in range(100):  # a chain can be a circle
+        origin = _earlier(origin) or origin
+    message = _message(error)
+    found["summary"] = f"{_type_name(error)}: {message}" if message else _type_name(error)
+    found["traceback"] = text if len(text) <= 2 * _MOST_TEXT else text[:_MOST_TEXT] + text[-_MOST_TEXT:]
+    found["origin_type"], found["origin_message"] = _type_name(origin), _message(origin)
+    found["frames"] = [frames.describe(s.tb_frame.f_code, s.tb_lineno or 0, s.tb_lasti) for s in _passed(origin)[-80:]]
+    # Libraries also raise SyntaxError for bad data, which another attempt may not meet.
+    if isinstance(error, SyntaxError) and str(error.filename).endswith(".py") and os.path.exists(str(error.filename)):
+        found["mistake"] = "syntax"
+    return found

@@ -1,0 +1,82 @@
+"""The rank's process groups, and the counts that they keep whether or not anything is recorded."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .recorders import RECORDERS
+
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+    from ..evidence import Sight
+
+
+class Channel(NamedTuple):
+    """One backend of one process group. It holds no reference to either, which would delay their end."""
+
+    name: str
+    backend: str
+    members: Collection[int]  # in the order of their ranks within the group
+    issued: int  # Gloo counts sends and receives too, and NCCL does not
+    sampled: float
+    closed: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"{self.backend}:{self.name}"
+
+
+class Groups:
+    def __init__(self, c10d: Any) -> None:
+        self.channels: dict[str, Channel] = {}
+        self.made = 0
+        self._c10d = c10d
+        self._earlier = 0  # calls in groups whose name has been used again
+
+    @property
+    def total(self) -> int:
+        return self._earlier + sum(channel.issued for channel in self.channels.values())
+
+    def look(self) -> None:
+        world, now, live = self._c10d._world, time.time(), {}
+        self.made = world.group_count
+        for group, name in list(world.pg_names.items()):
+            for device in group._device_types:
+                backend = group._get_backend(device)
+                backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
+                known = self.channels.get(f"{backend.name()}:{name}")
+                count = _count(backend)
+                if known and known.key in live:
+                    continue
+                if known and count < known.issued:
+                    self._earlier += known.issued
+                members = world.pg_group_ranks.get(group, {})
+                channel = Channel(str(name), backend.name(), members, count, now)
+                live[channel.key] = channel
+        gone = {key: old._replace(closed=True) for key, old in self.channels.items() if key not in live}
+        self.channels = {**gone, **live}
+
+
+def _count(backend: Any) -> int:
+    try:
+        return int(backend._get_sequence_number_for_group())
+    except RuntimeError:  # a backend that keeps no count
+        return 0
+
+
+def sight(backend: str, native: Any) -> Sight:
+    if backend not in RECORDERS or not RECORDERS[backend].exists(native):
+        return "no_recorder"
+    size = os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "1"))
+    if size.strip() == "0":
+        return "recorder_off"
+    # Without a watchdog nothing retires, and a dump would query events that torch may have freed.
+    return "blocking_wait" if backend == "nccl" and blocking_wait() else "full"
+
+
+def blocking_wait() -> bool:
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    return value.lower() in ("1", "y", "yes", "t", "true")

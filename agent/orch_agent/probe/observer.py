@@ -1,0 +1,196 @@
+"""Following torch.distributed from one look to the next, and deciding when a snapshot is worth its cost."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from . import arrivals, census, frames, groups, host, snapshot
+from .motion import Motion
+from .recorders import RECORDERS
+
+if TYPE_CHECKING:
+    from types import FrameType
+
+    from ..evidence import Activity, Progress, Sight, Snapshot
+
+_QUIET = 1.0
+_REFRESH = 2.0  # how often a host that runs ahead of a stuck device is read again
+_SEARCH_AFTER = 2.5  # searching the heap holds the GIL, so it waits until the host has plainly stopped
+
+
+class Observer:
+    def __init__(self, c10d: Any, main: int, now: float) -> None:
+        self.member = False  # the process is this rank of the job's world
+        self.activity: Activity = ""
+        self.snapshot: Snapshot | None = None
+        self.sampler: arrivals.Sampler | None = None
+        self._c10d = c10d
+        self._native = sys.modules.get("torch._C._distributed_c10d")
+        self._torch = [int(part) for part in sys.modules["torch.version"].__version__.split(".")[:2]]
+        self._main = main
+        self._motion = Motion(main)
+        self._groups = groups.Groups(c10d)
+        self._graphs = census.Graphs()
+        self._handles = census.Handles(c10d)
+        self._broken: set[str] = set()  # recorders that gave what we cannot read
+        self._status: dict[str, tuple[int, int]] = {}
+        self._counts: object = None
+        self._place: object = None
+        self._moves = 0
+        self._moved = self._issued = self._finished = self._traced = now
+        self._trace: snapshot.Trace | None = None
+        self._may_query_device = False
+
+    def check_membership(self, rank: int, world: int, exiting: bool) -> bool:
+        if self._c10d.is_initialized():
+            self.member = bool(self._c10d.get_rank() == rank and self._c10d.get_world_size() == world)
+        elif exiting:
+            # A short script can open and close its group between two looks.
+            self.member = any(self._read(name, "status") for name in RECORDERS if RECORDERS[name].exists(self._native))
+        return self.member
+
+    def allow_device_queries(self) -> None:
+        """Until a call finishes."""
+        self._may_query_device, self._trace = True, None
+
+    def look(self, running: dict[int, FrameType], now: float) -> Progress:
+        top, others = host.split(running, self._main)
+        place = top and (top.f_code, top.f_lasti)
+        moved = self._motion.moved(now) or place != self._place
+        self._place = place
+        self._count(now)
+        if moved:
+            self._moved = now
+        if now - self._issued >= _QUIET and any(name != "gloo" for name in self._backends()):
+            self._graphs.look()
+        sight = self._sight()
+        # What is not counted or recorded can be seen only as a host that keeps running.
+        self._moves += moved and (sight == "graphs" or (sight != "full" and self._backends() - {"gloo"} != set()))
+        still = now - max(self._moved, self._issued) >= _QUIET
+        found = host.Host()
+        if still:
+            idle = self._motion.idle and top is running.get(self._main)
+            found = host.read(self._c10d, top, frames.is_exiting(running.get(self._main)), idle)
+            handles = now - self._moved < _SEARCH_AFTER or self._handles.held(host.own_handles(top))
+            found = found._replace(still=True, handles=handles)
+        self.snapshot = self._examine(found, top, others, now)
+        waits = bool(self.snapshot and self.snapshot["wait"]) or (sight != "full" and self._seems_to_wait(found))
+        self.activity = found.activity if waits or found.activity != "sync" else ""
+        return {
+            "sight": sight,
+            "collectives": self._groups.total if self.member else 0,
+            "moves": self._moves,
+            "waiting": waits,
+            "unfinished": self._unfinished(),
+        }
+
+    def issued(self) -> dict[str, int]:
+        """The groups' own counts, which need no recorder."""
+        return {key: channel.issued for key, channel in self._groups.channels.items() if not channel.closed}
+
+    def evaluating(self) -> bool:
+        return bool(self.snapshot and self.snapshot["wait"]) and census.evaluating()
+
+    def last_words(self, now: float) -> Snapshot:
+        """The snapshot of a rank that will issue nothing more."""
+        self._count(now)
+        self._graphs.look()
+        last = snapshot.build(self._take_trace(not self._unfinished()), host.Host(still=True))
+        for group in last["groups"].values():
+            group["closed"] = True
+        return last
+
+    def survey(self, window: int, now: float) -> dict[str, object] | None:
+        """The arrivals, unless `sampler` has first to watch for them."""
+        backends = {name for name in self._backends() if self._sight_of(name) == "full"}
+        if any(RECORDERS[name].queries_device for name in backends):
+            self.sampler = self.sampler or arrivals.Sampler(window, now)
+            return None
+        records = [record for name in backends for record in RECORDERS[name].records(self._read(name, "dump") or [])]
+        return arrivals.busiest(arrivals.from_records(records), window)
+
+    def sample(self, now: float) -> dict[str, object] | None:
+        """The arrivals, once `sampler` has seen enough."""
+        sampler = self.sampler
+        self._groups.look()
+        if not sampler or sampler.sample([c for c in self._groups.channels.values() if c.backend == "nccl"], now):
+            return None
+        self.sampler = None
+        return arrivals.busiest(sampler.times, sampler.window)
+
+    def _backends(self) -> set[str]:
+        return {channel.backend for channel in self._groups.channels.values()}
+
+    def _sight_of(self, backend: str) -> Sight:
+        if backend != "gloo" and self._graphs.seen:
+            return "graphs"
+        return "no_recorder" if backend in self._broken else groups.sight(backend, self._native)
+
+    def _sight(self) -> Sight:
+        if not self.member:
+            return "stacks"
+        used = sorted({channel.backend for channel in self._groups.channels.values() if channel.issued}, reverse=True)
+        return next((sight for sight in map(self._sight_of, used or self._backends()) if sight != "full"), "full")
+
+    def _read(self, backend: str, method: str) -> Any:
+        try:
+            return getattr(RECORDERS[backend], method)(self._native)
+        except Exception:
+            self._broken.add(backend)
+            return None
+
+    def _unfinished(self) -> bool:
+        return any(issued != finished for issued, finished in self._status.values())
+
+    def _seems_to_wait(self, found: host.Host) -> bool:
+        on_gpu = bool(self._backends() - {"gloo"})
+        return found.activity not in ("", "exiting") and (found.activity != "sync" or on_gpu or not found.spinning)
+
+    def _count(self, now: float) -> None:
+        if not self.member:
+            return
+        self._groups.look()
+        status: dict[str, tuple[int, int]] = {}
+        for backend in self._backends():
+            if backend not in self._broken and groups.sight(backend, self._native) == "full":
+                status.update(self._read(backend, "status") or {})
+        finished = [{key: row[1] for key, row in rows.items() if row[1] >= 0} for rows in (status, self._status)]
+        if finished[0] != finished[1] or (not self._unfinished() and status != self._status):
+            self._finished, self._trace, self._may_query_device = now, None, False
+        counts = status, self._groups.made, [(c.issued, c.closed) for c in self._groups.channels.values()]
+        if counts != self._counts:
+            self._issued = now
+            self._moves += 1
+        self._status, self._counts = status, counts
+
+    def _take_trace(self, may_query_device: bool) -> snapshot.Trace:
+        channels = [c for c in self._groups.channels.values() if self._sight_of(c.backend) == "full"]
+        allowed = {c.backend for c in channels if may_query_device or not RECORDERS[c.backend].queries_device}
+        entries = {backend: self._read(backend, "dump") or [] for backend in allowed}
+        channels = [channel for channel in channels if channel.backend not in self._broken]
+        reading = snapshot.Reading(channels, entries, self._groups.made, self._unfinished(), self._torch)
+        try:
+            return snapshot.trace(reading)
+        except (LookupError, TypeError, ValueError):
+            self._broken |= allowed
+            return snapshot.trace(reading._replace(channels=[], entries={}))
+
+    def _examine(
+        self, found: host.Host, top: FrameType | None, others: dict[int, FrameType], now: float
+    ) -> Snapshot | None:
+        channels = self._groups.channels.values()
+        some_closed = any(channel.closed for channel in channels)
+        over = some_closed and all(channel.closed for channel in channels) and not self._unfinished()
+        if not over and (now - self._finished < _QUIET or not (found.still or self._unfinished() or some_closed)):
+            return None
+        stale = self._traced < self._issued and (over or found.still or now - self._traced >= _REFRESH)
+        if self._trace is None or stale:
+            # A dump holds the GIL for 20 ms, so it is kept for as long as it holds.
+            self._trace, self._traced = self._take_trace(self._may_query_device or over), now
+        issuers = self._trace.threads
+        helpers = any(str(ident) in issuers or host.might_communicate(frame) for ident, frame in others.items())
+        view = snapshot.build(self._trace, found._replace(helpers=helpers))
+        if found.activity not in ("", "exiting") or view["wait"]:
+            view["claim"] = host.claim(self._c10d, top)
+        return view

@@ -1,0 +1,229 @@
+"""From what was read of a rank to its Snapshot. Pure, so that recordings from any torch can be replayed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .recorders import RECORDERS, Record
+
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from ..evidence import Call, Group, Snapshot, Wait
+    from .groups import Channel
+    from .host import Host
+
+_DONE_KEPT, _PENDING_KEPT, _PENDING_COMPARED = 4, 32, 3  # for each group
+
+
+class Reading(NamedTuple):
+    channels: list[Channel]  # only those whose recorder can be trusted
+    entries: dict[str, list[dict[str, Any]]]  # by backend; one is missing if it may not be dumped yet
+    groups_made: int
+    unfinished: bool
+    torch: list[int]  # its major and minor version
+
+
+class Trace(NamedTuple):
+    groups: dict[str, Group]
+    calls: list[Call]
+    threads: set[str]  # that have issued calls
+    reading: Reading
+
+
+def runs(members: Iterable[int]) -> list[list[int]]:
+    """Ranks as ranges, or a snapshot would grow with the world."""
+    found: list[list[int]] = []
+    for rank in sorted(members):
+        if found and found[-1][1] - found[-1][0] == 1:
+            found[-1][1:] = rank + 1, rank - found[-1][0]
+        elif found and rank - (found[-1][1] - 1) == found[-1][2]:
+            found[-1][1] = rank + 1
+        else:
+            found.append([rank, rank + 1, 1])
+    return found
+
+
+def familiarity(history: list[Any], most: int = 32) -> int:
+    last = len(history) - 1
+    best = 0
+    for end in range(last - 1, -1, -1):
+        length = 0
+        while length <= min(end, most - 1) and history[end - length] == history[last - length]:
+            length += 1
+        best = max(best, length)
+        if best == most:
+            break
+    return best
+
+
+def trace(reading: Reading) -> Trace:
+    records = {backend: RECORDERS[backend].records(entries) for backend, entries in reading.entries.items()}
+    groups: dict[str, Group] = {}
+    history: list[Record] = []
+    for channel in reading.channels:
+        nccl = RECORDERS[channel.backend].nccl
+        if channel.backend in records:
+            own = [record for record in records[channel.backend] if record.group == channel.name]
+            newest = max((record.group_id for record in own), default=0)
+            own = [record for record in own if record.group_id == newest]
+            if (
+                not channel.issued
+                and not channel.closed
+                and any(record.call["done"] and record.call["seq"] for record in own)
+            ):
+                own = []  # these are from an earlier group of its name
+            issued = _number(channel, own, reading)
+        else:
+            own, issued = [], None if channel.closed else channel.issued
+        members = list(channel.members)
+        transfers: Counter[tuple[str, int]] = Counter()
+        for record in own if issued is not None else ():
+            call = record.call
+            call["group"] = channel.key
+            if call["peer"] >= 0:
+                call["peer"] = members[call["peer"]]
+                transfers[call["op"], call["peer"]] += 1
+                lost_count = reading.entries[channel.backend][0]["record_id"]
+                call["number"] = 0 if lost_count else transfers[call["op"], call["peer"]]
+            history.append(record)
+        groups[channel.key] = {
+            "name": channel.name, "nccl": nccl, "members": runs(members), "issued": issued, "closed": channel.closed,
+        }  # fmt: skip
+    history.sort(key=lambda record: record.created)
+    return Trace(groups, _select([record.call for record in history]), {record.thread for record in history}, reading)
+
+
+def _number(channel: Channel, own: list[Record], reading: Reading) -> int | None:
+    """The number of the channel's latest collective, if healthy members are sure to agree on their numbers."""
+    entries = reading.entries[channel.backend]
+    collectives = [record.call for record in own if record.call["seq"]]
+    raw = [entry for entry in entries if own and entry["pg_id"] == own[-1].group_id]
+    if reading.torch < [2, 6] and raw and _has_batched_transfers(own, raw[-1]):
+        return None
+    if reading.torch >= [2, 15] and channel.backend != "nccl" and _has_two_backends(channel, reading):
+        # Both halves of the group draw on one sequence, so the backend's own count has to stand in for it.
+        if channel.closed or (channel.backend == "gloo" and any(entry["p2p_seq_id"] for entry in raw)):
+            return None
+        for number, call in enumerate(collectives, channel.issued - len(collectives) + 1):
+            call["seq"] = number
+        return channel.issued
+    recorded = int(raw[-1]["collective_seq_id"]) if raw else None
+    if channel.closed:
+        # The last count may be older than the group's last call, but then the recorder still has that call.
+        whole = not entries or not entries[0]["record_id"] or entries[0]["time_created_ns"] / 1e9 < channel.sampled
+        return channel.issued if recorded is None and whole else recorded
+    if channel.backend == "nccl":
+        return max(channel.issued, recorded or 0)  # the count includes a call that still waits for its communicator
+    # Gloo's count can only overstate, and that proves less, never more.
+    return channel.issued if recorded is None else recorded
+
+
+def _has_batched_transfers(own: list[Record], last: dict[str, Any]) -> bool:
+    """Up to torch 2.5 such a batch takes a collective's number, but only on the ranks that have a part in it."""
+    surplus = bool(last["op_id"] > last["collective_seq_id"] + last["p2p_seq_id"])
+    return surplus or any(record.call["batch"] and not record.call["seq"] for record in own)
+
+
+def _has_two_backends(channel: Channel, reading: Reading) -> bool:
+    return any(other.name == channel.name and other is not channel and other.issued for other in reading.channels)
+
+
+def _select(history: list[Call]) -> list[Call]:
+    pattern = [(call["group"], call["name"], call["elements"], call["dtype"], call["peer"]) for call in history]
+    done: dict[object, list[int]] = {}
+    pending: dict[str, list[int]] = {}
+    for index, call in enumerate(history):
+        if not call["done"]:
+            pending.setdefault(call["group"], []).append(index)
+        elif call["seq"]:
+            done.setdefault(call["group"], []).append(index)
+        else:
+            done[call["group"], call["op"], call["peer"]] = [index]
+    kept = [index for indexes in done.values() for index in indexes[-_DONE_KEPT:]]
+    for indexes in pending.values():
+        for index in indexes[:_PENDING_COMPARED]:
+            history[index]["familiar"] = familiarity(pattern[: index + 1])
+        # A send or recv is always kept, since a missing one would seem never to have been issued.
+        kept += indexes[:_PENDING_KEPT] + [index for index in indexes[_PENDING_KEPT:] if not history[index]["seq"]]
+    return [history[index] for index in sorted(kept)]
+
+
+def build(found: Trace, host: Host) -> Snapshot:
+    groups = {key: group.copy() for key, group in found.groups.items()}
+    calls = [call.copy() for call in found.calls]
+    traced = all(channel.backend in found.reading.entries for channel in found.reading.channels)
+    return {
+        "groups": groups,
+        "groups_made": found.reading.groups_made,
+        "calls": calls,
+        "traced": traced,
+        "unfinished": found.reading.unfinished,
+        "still": host.still,
+        "wait": _wait(groups, calls, host, found.reading) if host.still else "",
+        "helpers": host.helpers,
+        "handles": host.handles,
+        "claim": None,
+    }
+
+
+def _unrecorded(group: str, op: str, name: str, seq: int = 0, peer: int = -1, size: str = "") -> Call:
+    return {
+        "group": group, "seq": seq, "op": op, "name": name, "size": size, "elements": 0, "dtype": "", "peer": peer,
+        "number": 0, "batch": 0, "done": False, "awaited": True, "familiar": 0,
+    }  # fmt: skip
+
+
+def _wait(groups: dict[str, Group], calls: list[Call], host: Host, reading: Reading) -> Wait:
+    """How the host waits. It also adds the call that the host is in, where no recorder has an entry for it."""
+    named = {key: group for key, group in groups.items() if group["name"] == host.group and not group["closed"]}
+    if host.activity == "leaving":
+        for key, group in (named if host.group else groups).items():
+            if group["nccl"] and not group["closed"]:
+                calls.append(_unrecorded(key, "destroy", "destroy_process_group"))
+            group["closed"] = True
+        return "maybe"
+    if host.activity == "joining":
+        if not host.members:
+            return "maybe"
+        groups[host.group] = {
+            "name": host.group, "nccl": False, "members": runs(host.members), "issued": 0, "closed": False,
+        }  # fmt: skip
+        calls.append(_unrecorded(host.group, "join", "new_group"))
+        return "call"
+    for key, group in groups.items():
+        last = max((call["seq"] for call in calls if call["group"] == key), default=0)
+        if key.startswith("nccl:") and "nccl" in reading.entries and group["issued"] == 1 and not last:
+            entries = reading.entries["nccl"]
+            if not entries or not entries[0]["record_id"] or key in named:
+                # A group's communicator is made in its first collective, before the recorder hears of that.
+                calls.append(_unrecorded(key, "", host.function if key in named else "a first collective", 1))
+                return "call" if key in named else "maybe"
+    pending = [call for call in calls if not call["done"]]
+    on_device = [call for call in pending if groups[call["group"]]["nccl"]]
+    if host.activity == "p2p" and host.peer >= 0 and len(named) == 1:
+        ((key, group),) = named.items()
+        if not group["nccl"] or not (on_device or reading.unfinished):
+            # On NCCL, the first transfer between two ranks makes a communicator, for which any transfer will do.
+            op = "connect" if group["nccl"] else host.function[-4:]
+            calls.append(_unrecorded(key, op, host.function, peer=host.peer, size=str(host.tag)))
+            return "call"
+    if host.activity == "collective":
+        latest = {call["group"]: call for call in calls if call["group"] in named and call["seq"]}
+        awaited = [call for call in latest.values() if not call["done"]]
+        # On NCCL the others only queue their work, so a host that stays in one is waiting for room in the queue.
+        reads_result = host.function == "barrier" or "object" in host.function
+        current = all(call["seq"] == groups[call["group"]]["issued"] for call in awaited)
+        if awaited and current and (reads_result or not any(groups[call["group"]]["nccl"] for call in awaited)):
+            for call in awaited:
+                call["awaited"], call["name"] = True, "barrier" if host.function == "barrier" else call["name"]
+            return "call"
+    if host.function == "synchronize":
+        return "device" if on_device or reading.unfinished else ""
+    if host.activity in ("collective", "p2p"):
+        return "maybe"
+    if on_device or (reading.unfinished and not pending):
+        # Without a handle every call was synchronous, so any use of the device waits for them.
+        return "maybe" if host.activity == "sync" or (host.spinning and not host.handles) else ""
+    return "maybe" if pending and host.activity == "sync" and not host.spinning else ""

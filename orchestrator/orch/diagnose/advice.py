@@ -1,0 +1,82 @@
+"""The library calls that users know by name, and what to do about a job that is stuck in each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orch_agent.evidence import Frame
+
+UNEVEN = (
+    "Give every rank the same number of batches (DistributedSampler, or drop_last=True), "
+    "or wrap the loop in DDP's join()."
+)
+SAME_ORDER = "Make every rank call the same collectives in the same order; look for one under a rank-dependent `if`."
+EVALUATION = (
+    "A distributed model communicates in its forward pass. Evaluate on every rank, "
+    "or with DDP call model.module on the one rank."
+)
+TRANSFERS = "A blocking send returns only when its peer receives. Let one side receive first, or use batch_isend_irecv."
+HANDLER = "An error that only some ranks meet must not change which collectives they call. Let it end the rank."
+DEVICE = "Run `orch check`, look for Xid errors in dmesg on the nodes, and rerun with NCCL_DEBUG=INFO."
+
+_EVERY_RANK = "Call {} on every rank, outside any `if rank == 0`: it makes collectives."
+_TRAINING = ("backward", "_engine_run_backward", "_rebuild_buckets")
+_TRAINING_LOOPS = ("loops/training_epoch_loop.py",)
+
+
+@dataclass(frozen=True)
+class Api:
+    name: str
+    library: str  # part of its path
+    functions: tuple[str, ...]
+    advice: str = ""
+    outside_step: bool = False  # a rank that is alone in it has called it alone
+
+
+def _collective(name: str, library: str, *functions: str) -> Api:
+    return Api(name, library, functions or (name,), _EVERY_RANK.format(name), outside_step=True)
+
+
+FORWARD = Api("DDP's forward", "torch/nn/parallel/distributed.py", ("forward",))
+LOADER = Api(
+    "the DataLoader",
+    "torch/utils/data/dataloader.py",
+    ("__next__", "__iter__"),
+    "Look at what the dataset waits for. num_workers=0 runs it in the rank; DataLoader(timeout=...) makes it raise.",
+)
+_KNOWN = (
+    _collective("save_checkpoint", ""),
+    _collective("load_checkpoint", "deepspeed/"),
+    _collective("save_16bit_model", "deepspeed/"),
+    _collective("save_state", "accelerate/"),
+    _collective("accelerate's gather", "accelerate/", "gather", "gather_for_metrics", "reduce"),
+    _collective("wait_for_everyone", "accelerate/"),
+    _collective("save_model", "", "save_model"),
+    _collective(
+        "torch.distributed.checkpoint", "torch/distributed/checkpoint/", "save", "load", "get_model_state_dict"
+    ),
+    _collective("state_dict", "torch/nn/modules/module.py"),
+    _collective("full_tensor", "torch/distributed/tensor/"),
+    _collective("a metric's compute", "torchmetrics/", "wrapped_func", "sync"),
+    _collective("DDP's constructor", "torch/nn/parallel/distributed.py", "__init__"),
+    _collective("new_group", "torch/distributed/distributed_c10d.py"),
+    FORWARD,
+    LOADER,
+)
+
+
+def api_of(frame: Frame) -> Api | None:
+    if frame["own"]:
+        return None
+    return next((api for api in _KNOWN if frame["function"] in api.functions and api.library in frame["file"]), None)
+
+
+def called(frames: Sequence[Frame]) -> Api | None:
+    """The outermost known call below the user's innermost line."""
+    start = max((position for position, frame in enumerate(frames) if frame["own"]), default=0)
+    return next(filter(None, map(api_of, frames[start:])), None)
+
+
+def in_training(frames: Sequence[Frame]) -> bool:
+    return called(frames) is FORWARD or any(
+        frame["function"] in _TRAINING or frame["file"].endswith(_TRAINING_LOOPS) for frame in frames
+    )

@@ -1,0 +1,104 @@
+"""Which side of a proven deadlock made the mistake, and which mistake it was."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from orch_agent.evidence import Call, Error, Frame, Stack
+
+from . import advice, stacks
+
+_GRADIENTS = ("all_reduce", "reduce_scatter", "reduce")
+
+
+@dataclass(frozen=True)
+class Side:
+    """Ranks that are in the same call at the same line."""
+
+    ranks: list[int]
+    call: Call
+    frames: list[Frame]
+    familiar: int
+    evaluating: bool
+    error: Error | None
+
+
+@dataclass(frozen=True)
+class Blame:
+    mistake: Literal["handler", "alone", "evaluation", "uneven", "order", "mutual"]
+    sides: list[Side]
+    certain: bool
+
+
+def sides_of(calls: Mapping[int, Call], entries: Mapping[int, Stack]) -> list[Side]:
+    """The largest first."""
+    ranks: dict[object, list[int]] = {}
+    for rank, call in sorted(calls.items()):
+        line = stacks.user_line(stacks.main_frames(entries.get(rank)))
+        ranks.setdefault((call["group"], call["seq"], call["name"], call["size"], call["peer"], line), []).append(rank)
+    sides = []
+    for same in sorted(ranks.values(), key=len, reverse=True):
+        entry, familiar = entries.get(same[0]), max(calls[rank]["familiar"] for rank in same)
+        evaluating, error = bool(entry and entry["evaluating"]), entry["error"] if entry else None
+        sides.append(Side(same, calls[same[0]], stacks.main_frames(entry), familiar, evaluating, error))
+    return sides
+
+
+def choose(sides: Sequence[Side]) -> Blame:
+    def some(chosen: list[Side]) -> list[Side]:
+        return chosen if len(chosen) < len(sides) else []
+
+    if handling := some([side for side in sides if side.error]):
+        return Blame("handler", handling, certain=False)
+    if alone := some([side for side in sides if (api := advice.called(side.frames)) and api.outside_step]):
+        # If most ranks are in it, then it is the others that have left it out.
+        if _size(alone) * 2 <= _size(sides):
+            return Blame("alone", alone, certain=True)
+        return Blame("alone", [side for side in sides if side not in alone], certain=True)
+    evaluators = some([side for side in sides if side.evaluating and _in_forward(side)])
+    if evaluators and _size(evaluators) * 2 <= _size(sides):
+        return Blame("evaluation", evaluators, certain=not any(s.evaluating for s in sides if s not in evaluators))
+    behind = [side for side in sides if any(_has_more_steps(other, side) for other in sides if other is not side)]
+    if some(behind):
+        return Blame("uneven", behind, certain=all(_steps_reduce(side) for side in sides if side not in behind))
+    # The side that broke its own pattern of calls; failing that the smaller; failing that all.
+    scores = [(side.familiar, len(side.ranks)) for side in sides]
+    odd = some([side for side, score in zip(sides, scores, strict=True) if score == min(scores)])
+    if not odd:
+        return Blame("mutual", list(sides), certain=True)
+    return Blame("order", odd, certain=_size(odd) * 2 < _size(sides))
+
+
+def _size(sides: Sequence[Side]) -> int:
+    return sum(len(side.ranks) for side in sides)
+
+
+def _in_forward(side: Side) -> bool:
+    """On a GPU the host has left the forward pass by now, but its broadcast of buffers or gather of weights has not."""
+    return advice.called(side.frames) is advice.FORWARD or (
+        side.familiar > 0 and side.call["name"] in ("broadcast", "all_gather") and not side.call["awaited"]
+    )
+
+
+def _steps_reduce(side: Side) -> bool:
+    return advice.in_training(side.frames) or side.call["name"] in _GRADIENTS
+
+
+def _has_more_steps(side: Side, other: Side) -> bool:
+    """Whether `side` repeats a step in a loop that `other` has left."""
+    mine, theirs = ([frame for frame in one.frames if frame["own"]] for one in (side, other))
+    training = advice.in_training(side.frames)
+    for position, frame in enumerate(mine):
+        peer = theirs[position] if position < len(theirs) else None
+        if peer and (peer["file"], peer["line"]) == (frame["file"], frame["line"]):
+            continue
+        if peer and peer["function"] == frame["function"] and frame["loop"]:
+            left = not frame["loop"][0] <= peer["line"] <= frame["loop"][1]
+            return left and (training or side.familiar > other.familiar or (side.familiar > 0 and not peer["loop"]))
+        if peer and any(inner["loop"] for inner in mine[position + 1 :]):
+            return training or side.familiar > other.familiar
+        if peer and (peer["loop"] or any(outer["loop"] for outer in mine[:position])):
+            return False  # both are in one pass of a loop
+        break
+    # The loop is a framework's.
+    return training and not advice.in_training(other.frames)

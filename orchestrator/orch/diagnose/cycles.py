@@ -1,0 +1,108 @@
+"""Proof: blocked hosts wait for each other, across groups too.
+
+Calls in opposite orders are healthy when they are async, so this rests on how each host waits (see
+orch_agent.evidence.Wait), and on no other thread being able to issue the missing call.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from orch_agent.evidence import Call
+
+from .evidence import BRIEF, IN_FLIGHT, KERNEL, Evidence, Finding
+
+
+@dataclass(frozen=True)
+class _Wait:
+    needs: list[tuple[Call, frozenset[int]]]  # calls, each with the ranks that hold it up
+    for_all: bool  # the host goes on only when all of these calls have finished, and not when one has
+
+
+def find(evidence: Evidence) -> Finding | None:
+    blocked = [
+        rank for rank in evidence.pending if evidence.views[rank]["wait"] and not evidence.views[rank]["helpers"]
+    ]
+    exact = {rank: wait for rank in blocked if (wait := _exact_wait(evidence, rank))}
+    if calls := _circle(exact):
+        # A wait that may be for something unrecorded rests on every other rank being unable to provide that.
+        guessed = any(evidence.views[rank]["wait"] == "maybe" for rank in calls)
+        slow = any(call["peer"] >= 0 or not call["seq"] or evidence.on_nccl(r, call) for r, call in calls.items())
+        return Finding("cycle", calls, frozenset(evidence.views if guessed else exact), IN_FLIGHT if slow else BRIEF)
+    if not evidence.all_blocked:
+        return None
+    queued = _queued(evidence)
+    calls = _circle({rank: _likely_wait(evidence, rank, queued) for rank in blocked})
+    return Finding("cycle", calls, frozenset(evidence.views), KERNEL) if calls else None
+
+
+def _exact_wait(evidence: Evidence, rank: int) -> _Wait | None:
+    kind, calls = evidence.views[rank]["wait"], evidence.pending[rank]
+    on_device = [call for call in calls if evidence.on_nccl(rank, call)]
+    if kind == "call":
+        calls = [call for call in calls if call["awaited"]]
+    elif kind == "device":
+        calls = on_device
+    elif on_device or not evidence.all_blocked:
+        return None
+    return _Wait([(call, evidence.absent(rank, call)) for call in calls], for_all=kind == "device") if calls else None
+
+
+def _likely_wait(evidence: Evidence, rank: int, queued: Mapping[object, frozenset[int]]) -> _Wait:
+    """While no rank moves, a host may be held up by any of its calls.
+
+    A long kernel looks the same. But ranks that issue their calls in one order never form a circle, however long any
+    of them waits, so only opposite orders behind such a kernel can be mistaken.
+    """
+    calls = evidence.pending[rank]
+    behind = [(call, queued.get(_counterpart(rank, call), frozenset())) for call in _head(evidence, rank)]
+    return _Wait([*((call, evidence.absent(rank, call)) for call in calls), *behind], for_all=True)
+
+
+def _head(evidence: Evidence, rank: int) -> list[Call]:
+    """The first of the rank's calls on the device, with those that were launched together with it."""
+    calls = [call for call in evidence.pending[rank] if evidence.on_nccl(rank, call) and call["op"] != "destroy"]
+    return [call for call in calls if call is calls[0] or (call["batch"] and call["batch"] == calls[0]["batch"])]
+
+
+def _identity(rank: int, call: Call) -> object:
+    return (call["group"], call["seq"]) if call["seq"] else (call["group"], call["op"], rank, call["peer"])
+
+
+def _counterpart(rank: int, call: Call) -> object:
+    opposite = "recv" if call["op"] == "send" else "send"
+    return (call["group"], call["seq"]) if call["seq"] else (call["group"], opposite, call["peer"], rank)
+
+
+def _queued(evidence: Evidence) -> dict[object, frozenset[int]]:
+    """For each call, the ranks that have issued it behind another. Without handles, calls run one after another."""
+    queued: dict[object, set[int]] = {}
+    for rank, calls in evidence.pending.items():
+        if not evidence.views[rank]["handles"]:
+            later = {_identity(rank, call) for call in calls if evidence.on_nccl(rank, call)}
+            for identity in later - {_identity(rank, call) for call in _head(evidence, rank)}:
+                queued.setdefault(identity, set()).add(rank)
+    return {identity: frozenset(ranks) for identity, ranks in queued.items()}
+
+
+def _circle(waits: Mapping[int, _Wait]) -> dict[int, Call]:
+    """The ranks that wait for each other, each with the call that holds it."""
+    # Many ranks share one set of those they need, so each set is examined once in a round.
+    needed = {id(ranks): ranks for wait in waits.values() for _, ranks in wait.needs}
+    stuck = set(waits)
+    while True:
+        doomed = {key for key, ranks in needed.items() if not ranks.isdisjoint(stuck)}
+        still = {
+            rank
+            for rank in stuck
+            if (any if waits[rank].for_all else all)(id(ranks) in doomed for _, ranks in waits[rank].needs)
+        }
+        if still == stuck:
+            break
+        stuck = still
+    # Ranks that nobody waits for are only queued behind the circle.
+    while True:
+        keys = {id(ranks) for rank in stuck for _, ranks in waits[rank].needs}
+        awaited = frozenset[int]().union(*(needed[key] for key in keys))
+        if stuck <= awaited:
+            return {rank: next(c for c, ranks in waits[rank].needs if id(ranks) in doomed) for rank in sorted(stuck)}
+        stuck &= awaited

@@ -1,0 +1,128 @@
+"""Reading how a rank ended. This is the only place that reads the texts of torch, NCCL and Gloo.
+
+Such words count only behind the exception types and the log prefixes of those libraries. A script's own output may
+hold any words, as a usage message that lists `--backend {gloo,nccl}` and `--timeout` does.
+"""
+
+import re
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+from orch_agent.evidence import Error, Frame
+from orch_agent.messages import Outcome
+
+Nature = Literal["", "timeout", "connection", "mismatch", "hardware", "memory", "syntax", "usage"]
+
+_BACKEND_TYPE = re.compile(r"(torch\.distributed\.|c10d?::)?Dist(Backend|Network|Store)?Error")
+_BACKEND_PREFIX = re.compile(r"\[[^\]\n]*gloo/|Gloo connectFullMesh|NCCL (error|communicator)|\[(PG|Rank|TC)\b")
+_NATURES: tuple[tuple[Nature, re.Pattern[str]], ...] = (
+    ("hardware", re.compile(r"uncorrectable (ECC|NVLink) error|fallen off the bus|NET/IB ?:.*async fatal event")),
+    ("memory", re.compile(r"(CUDA|HIP)( error:)? out of memory|Cuda failure \d* ?'out of memory'")),
+    ("", re.compile(r"(CUDA|HIP) error")),
+    ("mismatch", re.compile(r"[Mm]essage truncated ?: receiving|op\.preamble\.length")),
+    ("timeout", re.compile(r"collective operation timeout|[Tt]imed out|due to timeout|wait timeout|Socket Timeout")),
+    (
+        "connection",
+        re.compile(
+            r"Connection (was likely )?(closed|reset|refused)|Broken pipe|remote process exited|ncclRemoteError|"
+            r"(Read|Write) error|[Ff]ailed to recv|Socket closed|NET/IB ?: Got completion|communicator was aborted|"
+            r"Aborting process on rank"
+        ),
+    ),
+)
+_VICTIM = ("timeout", "connection", "mismatch")
+_TRACEBACK = "Traceback (most recent call last):"
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_AFTERWORDS = re.compile(r"\[W\d{4} |Set the environment variable HYDRA_FULL_ERROR")  # what libraries add at exit
+
+
+@dataclass(frozen=True)
+class Reading:
+    form: Literal["exception", "abort", "status"]
+    nature: Nature = ""
+    summary: str = ""  # one line
+    text: str = ""  # the traceback, or the reason for the abort; equal for ranks that failed in the same way
+    frames: tuple[Frame, ...] = ()
+
+    @property
+    def victim(self) -> bool:
+        """It failed only because of a peer."""
+        return self.nature in _VICTIM
+
+
+def own_error(outcome: Outcome) -> Error | None:
+    return outcome.error if outcome.error and not outcome.error["told"] else None
+
+
+def has_failed(outcome: Outcome) -> bool:
+    if outcome.told:
+        return bool(own_error(outcome) or (outcome.abort and not outcome.abort["told"]))
+    return outcome.status != 0 or not outcome.exited
+
+
+def read(outcome: Outcome) -> Reading:
+    error, abort = outcome.error, outcome.abort
+    raised = read_error(error) if error and error["summary"] else None
+    # After its backend has failed, a rank may still raise whatever the backend gives it.
+    if abort and not (raised and error and not _is_from_backend(error["origin_type"], error["origin_message"])):
+        nature, line = _nature(abort["reason"])
+        from_backend = _BACKEND_PREFIX.search(abort["reason"]) or nature not in _VICTIM
+        summary = re.sub(r"^(\[(PG|Rank|TC|rank=|name=)[^\]]*\] ?)+", "", line)[:400]
+        found = Reading("abort", nature if from_backend else "", summary, abort["reason"], tuple(abort["frames"]))
+    elif raised:
+        found = raised
+    elif error and error["mistake"]:
+        found = Reading("status", error["mistake"], last_lines(outcome.tail, 1))
+    else:
+        found = read_tail(outcome.tail) if outcome.status >= 0 or error else Reading("status")
+        if outcome.status == 2 and not outcome.seen and re.search(r"(?ms)^usage: .*^\S+: error: ", outcome.tail):
+            found = Reading("status", "usage", last_lines(outcome.tail, 1))
+    if found.victim and outcome.status in (-signal.SIGKILL, -signal.SIGSEGV) and not outcome.told:
+        return Reading("status")
+    return found
+
+
+def read_error(error: Error) -> Reading:
+    nature: Nature = error["mistake"] or _of_exception(error["origin_type"], error["origin_message"])
+    return Reading("exception", nature, error["summary"], error["traceback"].strip(), tuple(error["frames"]))
+
+
+def read_tail(tail: str) -> Reading:
+    """A traceback that the output ends with, and not one that was logged and got over."""
+    if _TRACEBACK not in tail:
+        return Reading("status")
+    text = re.sub(r"(?m)^\[rank\d+\]: ?", "", _COLOUR.sub("", tail))
+    lines = [line for line in text[text.rindex(_TRACEBACK) :].splitlines() if not _AFTERWORDS.match(line)]
+    # Frames are indented, apart from the one that loguru marks.
+    after = [line for line in lines[1:] if line.strip() and not line.startswith((" ", "> File "))]
+    kind, _, message = "\n".join(after).partition(": ")
+    if len(after) != 1 and not _is_from_backend(kind, message) and not kind.startswith("torch."):
+        return Reading("status")
+    return Reading("exception", _of_exception(kind, message), after[0][:400], "\n".join(lines).strip())
+
+
+def _is_from_backend(kind: str, message: str) -> bool:
+    return bool(_BACKEND_TYPE.fullmatch(kind) or (kind == "RuntimeError" and _BACKEND_PREFIX.match(message)))
+
+
+def _of_exception(kind: str, message: str) -> Nature:
+    if kind.endswith("OutOfMemoryError"):
+        return "memory"
+    nature, _ = _nature(message)
+    if nature in _VICTIM:
+        return nature if _is_from_backend(kind, message) else ""
+    return nature if kind == "RuntimeError" or kind.startswith("torch.") else ""
+
+
+def _nature(text: str) -> tuple[Nature, str]:
+    """With the line that shows it."""
+    for nature, pattern in _NATURES:
+        if match := pattern.search(text):
+            return nature, text[text.rfind("\n", 0, match.start()) + 1 :].partition("\n")[0]
+    return "", text.partition("\n")[0]
+
+
+def last_lines(text: str, most: int) -> str:
+    lines = [line.rstrip("\r").rpartition("\r")[2][-500:] for line in text.rstrip().split("\n")[-most:]]
+    return _COLOUR.sub("", "\n".join(lines))

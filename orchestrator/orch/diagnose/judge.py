@@ -1,0 +1,57 @@
+"""The one place that decides between ending a job, warning of it and waiting."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Literal
+
+from . import absence, cycles, divergence, rendezvous
+from .evidence import Evidence, Finding, has_left, members
+
+Policy = Literal["kill", "warn", "ignore"]
+
+_PROOFS = (absence.find, divergence.find, cycles.find, rendezvous.find_conflict, rendezvous.find_unreachable_master)
+_GROUP_STUCK, _JOB_STUCK = 2.5, 5.0
+
+
+class Action(Enum):
+    WAIT, WARN, KILL = auto(), auto(), auto()
+
+
+def prove(evidence: Evidence) -> list[Finding]:
+    """The most telling first."""
+    return [finding for proof in _PROOFS if (finding := proof(evidence))]
+
+
+def on_finding(finding: Finding, held: float, policy: Policy) -> Action:
+    """`held` is how long after it first appeared all of its witnesses have confirmed it."""
+    if policy == "ignore" or held < finding.hold:
+        return Action.WAIT
+    return Action.KILL if policy == "kill" and finding.proof != "corruption" else Action.WARN
+
+
+def on_silence(seconds: float, warn_after: float | None, kill_after: float | None, unseen_work: bool) -> Action:
+    """`seconds` have passed without progress. With `unseen_work`, processes that no probe sees may have made some."""
+    if kill_after is not None and seconds >= kill_after and not unseen_work:
+        return Action.KILL
+    return Action.WARN if warn_after is not None and seconds >= warn_after else Action.WAIT
+
+
+def ranks_to_trace(evidence: Evidence, stuck_for: Mapping[int, float], silence: float) -> list[int]:
+    """The ranks that may read a recorder which makes CUDA calls. Waiting for one late rank is never reason enough.
+
+    `stuck_for` is how long each rank has had a snapshot, and `silence` how long the job has made no progress.
+    """
+    views = evidence.views
+    untraced = [rank for rank, view in views.items() if not view["traced"]]
+    stuck = {rank for rank, view in views.items() if view["unfinished"] or view["wait"] or has_left(view)}
+    if not untraced or (silence >= _JOB_STUCK and len(stuck) > 1):
+        return untraced
+    stuck = {rank for rank in stuck if stuck_for[rank] >= _GROUP_STUCK} | evidence.exited.keys()
+    groups = {key: group for rank in untraced for key, group in views[rank]["groups"].items() if group["nccl"]}
+    chosen: set[int] = set()
+    for key, group in groups.items():
+        ranks = set(members(group))
+        closed = {rank for rank in ranks & views.keys() if views[rank]["groups"].get(key, group)["closed"]}
+        if len(ranks) > 1 and (ranks <= stuck | closed or (silence >= _GROUP_STUCK and ranks & evidence.exited.keys())):
+            chosen |= ranks
+    return [rank for rank in untraced if rank in chosen]

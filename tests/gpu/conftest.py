@@ -1,0 +1,18 @@
+import pytest
+
+from lab import gpu
+
+
+@pytest.fixture
+def on_gpu(site):
+    """Writes a job whose ranks are spread over two hosts, on the simulated GPU."""
+    if not gpu.simulator():
+        pytest.skip("SIMGPU does not name a folder made by tests/simgpu/install")
+
+    def job(command, ranks, env=None, **keys):
+        program, *args = command.split()
+        site.hostfile({"n1": ranks // 2, "n2": ranks - ranks // 2})
+        site.job(program=program, args=args, **gpu.simulated(site.home, env), **keys)
+        return site.submit()
+
+    return job

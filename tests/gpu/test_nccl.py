@@ -1,0 +1,58 @@
+"""Real torch and its real NCCL process groups, on the simulated GPU."""
+
+import os
+import re
+
+import pytest
+
+from lab import gpu
+
+CASES = [case for case in (*gpu.HEALTHY, *gpu.BROKEN) if os.environ.get("THOROUGH") or not case.thorough]
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(site, on_gpu, case):
+    on_gpu(case.command, case.ranks, case.env, timeout=360 if not case.kinds else 150).finish(seconds=380)
+    case.check(site.report)
+    site.assert_empty()
+
+
+def test_a_straggler_is_found_without_a_cuda_call_from_the_probe(site, on_gpu):
+    command = on_gpu("gpu_train.py ddp straggler 1", 3).said("is a straggler", 150)
+    site.go()
+    assert re.search(r"rank 1 on n2 is a straggler", command.finish(0).err)
+    assert re.findall(r"the probe queried (\d+) events", command.out) == ["0"] * 3
+    assert "deprecated" not in command.err.replace("is deprecated and will", "")
+
+
+BLIND = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0"}, {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_DIST_USE_NCCL2": "0"}
+
+
+@pytest.mark.parametrize("env", BLIND, ids=["recorder-off", "blocking-wait"])
+def test_what_cannot_be_seen_is_said_and_is_no_grounds_for_a_kill(site, on_gpu, env):
+    command = on_gpu("silent.py collectives transfers stuck", 2, env, hang={"kill_after": 8}).finish(124)
+    assert f"not monitored for deadlocks: {'with ' * (len(env) > 1)}TORCH_" in command.err
+    assert (site.home / "reached-stuck").exists()
+    assert (site.cause["kind"], site.cause["ranks"]) == ("stall", [1])
+
+
+def test_silent_graph_replays_are_no_stall(site, on_gpu):
+    assert "CUDA graphs" in on_gpu("silent.py replays", 2, hang={"kill_after": 8}).finish(0).err
+
+
+def test_a_timeout_that_the_script_handles_itself_ends_nothing(site, on_gpu):
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_DIST_USE_NCCL2": "0", "TIMEOUT": "20", "PAUSE": "26"}
+    command = on_gpu("silent.py late", 2, env | {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}).finish(0)
+    assert "Watchdog caught collective operation timeout" in command.err
+
+
+def test_a_victims_node_is_not_marked_bad(make_site):
+    site = make_site(3)
+    site.hostfile({"n1": 1, "n2": 1, "n3": 1})
+    keys = gpu.simulated(site.home, {"TIMEOUT": "15"})
+    site.job(program="gpu_train.py", args=["ddp", "timeout", 1], restart={"max": 2, "spares": 1}, **keys)
+    command = site.submit().said("with n3 in place of n2", 200)
+    site.orch("cancel")
+    command.finish(130)
+    assert re.findall(r"(n\d) +.*bad", site.orch("nodes").out) == ["n2"]
