@@ -27,6 +27,7 @@ class Frame(TypedDict):
     function: str
     own: bool  # it is the user's code, and not a library's
     loop: list[int]  # in the user's code, the first and last line of the innermost loop that it is in
+    guarded: bool  # in the user's code, it is under an `if` that tests the rank
 
 
 class Error(TypedDict):

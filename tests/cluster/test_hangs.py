@@ -25,6 +25,7 @@ def place(site, ranks):
         ("cycle", 3, 0, 124, "deadlock"),
         ("evicted", 2, 1, 124, "deadlock"),
         ("destroyed", 2, 0, 124, "deadlock"),
+        ("lone-group", 2, 1, 124, "deadlock"),
         ("late-exit", 3, 1, 7, "exit"),
         ("late-exception", 2, 0, 1, "exception"),
     ],
@@ -40,9 +41,10 @@ def test_the_culprit_is_named(site, shape, ranks, culprit, status, kind):
     site.assert_empty()
 
 
-def test_a_symmetric_cycle_names_everyone(site):
+@pytest.mark.parametrize("shape", ["symmetric", "both-send"])
+def test_a_symmetric_cycle_names_everyone(site, shape):
     place(site, 2)
-    site.run(program="broken.py", args=["symmetric", 0], status=124)
+    site.run(program="broken.py", args=[shape, 0], status=124)
     assert site.cause["ranks"] == [0, 1] and "wait for each other" in site.cause["message"]
 
 
@@ -61,12 +63,13 @@ def test_deadlock_warn_does_not_kill(site):
         (2, "checkpoint evaluation slow_loader held_gil join caught_exception"),
         (2, "opposite_orders background_thread timer_thread again"),
         (2, "compiling"),
-        (3, "point_to_point finish_early"),
+        (3, "point_to_point equivalent_calls finish_early"),
+        (2, "late_group pipeline receive_posted_first batched_transfers handled_in_finally"),
     ],
 )
 def test_healthy_jobs_are_left_alone(site, ranks, patterns):
     place(site, ranks)
-    command = site.run(program="healthy.py", args=patterns.split())
+    command = site.run(program="healthy.py", args=patterns.split(), env={"PAUSE": 9 if "pipeline" in patterns else 4})
     assert command.out.count("trying") == ranks * len(patterns.split())
     assert not [warning for warning in site.report["warnings"] if warning["kind"] == "deadlock"]
 

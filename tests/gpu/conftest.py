@@ -3,11 +3,15 @@ import pytest
 from lab import gpu
 
 
-@pytest.fixture
-def on_gpu(site):
-    """Writes a job whose ranks are spread over two hosts, on the simulated GPU."""
+@pytest.fixture(autouse=True)
+def simulator():
     if not gpu.simulator():
         pytest.skip("SIMGPU does not name a folder made by tests/simgpu/install")
+
+
+@pytest.fixture
+def on_gpu(site):
+    """Submits a job whose ranks are spread over two hosts, on the simulated GPU."""
 
     def job(command, ranks, env=None, **keys):
         program, *args = command.split()

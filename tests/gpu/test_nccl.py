@@ -6,6 +6,7 @@ import re
 import pytest
 
 from lab import gpu
+from lab.mistakes import MISTAKES
 
 CASES = [case for case in (*gpu.HEALTHY, *gpu.BROKEN) if os.environ.get("THOROUGH") or not case.thorough]
 
@@ -56,3 +57,12 @@ def test_a_victims_node_is_not_marked_bad(make_site):
     site.orch("cancel")
     command.finish(130)
     assert re.findall(r"(n\d) +.*bad", site.orch("nodes").out) == ["n2"]
+
+
+ON_NCCL = ["barrier-in-finally", "caught-and-lingering", "lone-evaluation", "duplicate-rank", "loader-hangs"]
+
+
+@pytest.mark.parametrize("name", MISTAKES if os.environ.get("THOROUGH") else ON_NCCL)
+def test_mistake(site, on_gpu, name):
+    on_gpu(f"mistakes.py {MISTAKES[name].case}", 2, timeout=150, **MISTAKES[name].keys).finish(seconds=170)
+    MISTAKES[name].check(site.report)

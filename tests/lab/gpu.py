@@ -8,7 +8,8 @@ from pathlib import Path
 
 def simulator():
     """The folder that tests/simgpu/install made, if SIMGPU names one."""
-    return Path(os.environ["SIMGPU"]).resolve() if os.environ.get("SIMGPU") else None
+    folder = Path(os.environ.get("SIMGPU") or "/nowhere").resolve()
+    return folder if (folder / "libsimgpu.so").exists() else None
 
 
 def simulated(home, env=None):

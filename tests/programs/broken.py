@@ -35,8 +35,8 @@ elif shape == "cycle":
         dist.all_reduce(ones(8), group=group)
 elif shape in ("cycle-item", "cycle-synchronize"):  # on a GPU, the host is held up before its second call
     for group in (second, first) if odd else (first, second):
-        dist.all_reduce(total := ones(1), group=group)
-        total.item() if shape == "cycle-item" else backend.torch.cuda.synchronize()
+        dist.all_reduce(total := ones(8), group=group)
+        total[0].item() if shape == "cycle-item" else backend.torch.cuda.synchronize()
 elif shape == "sizes":
     dist.all_reduce(ones(8 + odd), group=first)
 elif shape == "never-synchronizes":

@@ -9,6 +9,7 @@ uneven-eval     fewer batches, then a metric's reduce   timeout        asleep un
 uneven-exit     fewer batches, then exit 0              ecc, illegal   a CUDA error (on the simulator only)
 uneven-destroy  fewer batches, then a destroy           gpu-hangs      its GPU never finishes a kernel
 pipeline-skip   skips a collective after transfers      lone-save      calls save_checkpoint alone
+uneven-save     fewer batches, then save_checkpoint
 """
 
 import ctypes
@@ -106,6 +107,8 @@ elif case == "straggler":
 
 for _ in range(0 if odd and case.startswith("uneven") else 2):
     step()
+if case == "uneven-save":
+    model.save_checkpoint("checkpoints")
 if case == "uneven-eval":
     dist.all_reduce(metric := ones(3))
     print(metric.tolist())

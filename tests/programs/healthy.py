@@ -64,11 +64,12 @@ def slow_loader():
 
 def compiling():
     if rank == 0:
-        assert torch.compile(lambda x: x.sin() * 2)(torch.zeros(4)).sum() == 0
+        compiler = "aot_eager" if backend.ON_GPU else "inductor"  # Triton does not run on the simulator
+        assert torch.compile(lambda x: x.sin() * 2, backend=compiler)(torch.zeros(4)).sum() == 0
 
 
 def held_gil():
-    ctypes.PyDLL(None).sleep(PAUSE * (rank == 0))
+    ctypes.PyDLL(None).sleep(int(PAUSE) * (rank == 0))
 
 
 def join():
@@ -91,28 +92,31 @@ def opposite_orders():
         work.wait()
 
 
-def background_thread():
-    """The main threads form a cycle, which a thread breaks later."""
+def blocking(group):
+    """On a GPU, in a way that leaves the default stream free for another thread."""
+    reduce(group, async_op=backend.ON_GPU)
+    if backend.ON_GPU:
+        torch.cuda.synchronize()
+
+
+def cycle_broken_by(thread):
     if rank == 0:
-        thread = threading.Thread(target=lambda: (time.sleep(PAUSE), reduce(b)))
         thread.start()
-        reduce(a)
+        blocking(a)
         thread.join()
     else:
-        reduce(b)
-        reduce(a)
+        blocking(b)
+        blocking(a)
+
+
+def background_thread():
+    """The main threads form a cycle, which a thread breaks later."""
+    cycle_broken_by(threading.Thread(target=lambda: (time.sleep(PAUSE), reduce(b))))
 
 
 def timer_thread():
     """The same, from a thread that runs none of our code."""
-    if rank == 0:
-        timer = threading.Timer(PAUSE, dist.all_reduce, [ones(4)], {"group": b})
-        timer.start()
-        reduce(a)
-        timer.join()
-    else:
-        reduce(b)
-        reduce(a)
+    cycle_broken_by(threading.Timer(PAUSE, dist.all_reduce, [ones(4)], {"group": b}))
 
 
 def point_to_point():
@@ -293,6 +297,7 @@ def again():
     dist.destroy_process_group()
     time.sleep(PAUSE * (rank == 1))
     backend.init(init_method=f"file://{os.getcwd()}/again", rank=rank, world_size=world)
+    reduce(dist.new_group())  # on NCCL a rank gets here while its peer has not yet initialized again
     time.sleep(PAUSE * (rank == 0))
 
 

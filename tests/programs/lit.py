@@ -35,6 +35,8 @@ trainer = lightning.Trainer(
     logger=False,
 )
 model = Model()
-trainer.fit(model, torch.utils.data.DataLoader(torch.randn(samples, 4), batch_size=2))
+# The simulator does no arithmetic, and the ranks must not disagree on whether a step overflowed.
+data = torch.zeros(samples, 4) if backend.ON_GPU else torch.randn(samples, 4)
+trainer.fit(model, torch.utils.data.DataLoader(data, batch_size=2))
 children = len(psutil.Process().children())
 print(f"\nRESULT {trainer.global_rank} {trainer.node_rank} {children} {model.net.weight.sum():.6f}")

@@ -16,9 +16,9 @@ def save(**news):
 
 def building(trace, host):
     channels = [channel._replace(members=list(channel.members))._asdict() for channel in trace.reading.channels]
-    found = {"reading": trace.reading._asdict() | {"channels": channels}, "host": host._asdict()}
-    if host.still:
-        save(**{"exit" if host == type(host)(still=True) else "still": found})
+    # A healthy job moves on, so what counts is the last moment at which it was held up.
+    if host.still and (host.activity or trace.reading.unfinished or "reading" not in kept):
+        save(reading=trace.reading._asdict() | {"channels": channels}, host=host._asdict())
     return build(trace, host)
 
 

@@ -14,6 +14,7 @@
 namespace {
 
 constexpr int MOST = 16, INVALID_USAGE = 5, REMOTE_ERROR = 6, NO_COLOR = -1;
+constexpr int BYTE = 1;  // a call that only copies must agree on its bytes, and not on their type
 constexpr size_t SLOT = 256 << 20, WIDTHS[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
 enum Kind { ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, GATHER, REDUCE_SCATTER, ALL_TO_ALL };
 
@@ -190,13 +191,13 @@ API ncclReduceScatter(const void* in, void* out, long count, int type, int op, C
     return comm->collective({REDUCE_SCATTER, count, type, 0}, in, out, op, stream);
 }
 API ncclBroadcast(const void* in, void* out, long count, int type, int root, Communicator* comm, void* stream) {
-    return comm->collective({BROADCAST, count, type, root}, comm->rank == root ? in : out, out, 0, stream);
+    return comm->collective({BROADCAST, count * (long)WIDTHS[type], BYTE, root}, comm->rank == root ? in : out, out, 0, stream);
 }
 API ncclBcast(void* data, long count, int type, int root, Communicator* comm, void* stream) {
     return ncclBroadcast(data, data, count, type, root, comm, stream);
 }
 API ncclAllGather(const void* in, void* out, long count, int type, Communicator* comm, void* stream) {
-    return comm->collective({ALL_GATHER, count, type, 0}, in, out, 0, stream);
+    return comm->collective({ALL_GATHER, count * (long)WIDTHS[type], BYTE, 0}, in, out, 0, stream);
 }
 API ncclGather(const void* in, void* out, long count, int type, int root, Communicator* comm, void* stream) {
     return comm->collective({GATHER, count, type, root}, in, out, 0, stream);

@@ -5,7 +5,8 @@ import pytest
 from orch.core import restart
 from orch.core.hosts import Host
 from orch.core.spec import Restart
-from orch.diagnose import blame, straggler
+from orch.diagnose import blame, failure, straggler
+from orch.diagnose.scene import Scene
 from orch.model.cause import Cause
 from orch_agent.messages import Outcome
 
@@ -16,15 +17,20 @@ NCCL = "torch.distributed.DistBackendError: NCCL error in: ProcessGroupNCCL.cpp,
 
 def raised(rank, summary, told=False, **fields):
     traceback = f'Traceback (most recent call last):\n  File "t.py", line 1, in <module>\n{summary}\n'
-    return Outcome(rank, True, 1, told, error={"summary": summary, "traceback": traceback, "told": told}, **fields)
+    kind, _, message = summary.partition(": ")
+    error = {"state": "crashed", "status": 1, "summary": summary, "traceback": traceback, "told": told}
+    error |= {"origin_type": kind, "origin_message": message, "frames": [], "mistake": ""}
+    return Outcome(rank, True, 1, told, error=error, **fields)
 
 
 def verdicts(*evidence):
     """The verdict for every order of arrival."""
     found = set()
     for order in itertools.permutations(evidence):
-        failures = [item for item in order if isinstance(item, blame.Loss) or blame.has_failed(item)]
-        cause = blame.verdict(failures, {item.rank: item for item in order if isinstance(item, Outcome)}, HOSTS)
+        failures = [item for item in order if isinstance(item, blame.Loss) or failure.has_failed(item)]
+        cause = blame.verdict(
+            failures, {item.rank: item for item in order if isinstance(item, Outcome)}, Scene("id", HOSTS)
+        )
         found.add((cause.kind, tuple(cause.ranks), cause.exit_code, cause.certain))
     return found
 
@@ -37,6 +43,10 @@ def verdicts(*evidence):
         (raised(3, "ConnectionResetError: [Errno 104] Connection reset by peer"), ("exception", (3,), 1, True)),
         (raised(3, "torch.OutOfMemoryError: CUDA out of memory"), ("oom", (3,), 1, True)),
         (raised(3, "ValueError: x")._replace(status=-15, told=True), ("exception", (3,), 1, True)),
+        (raised(3, "ValueError: nccl timed out, gloo: Connection closed"), ("exception", (3,), 1, True)),
+        (raised(3, "RuntimeError: CUDA error: uncorrectable NVLink error"), ("hardware", (3,), 1, True)),
+        (raised(3, "ValueError: uncorrectable ECC error"), ("exception", (3,), 1, True)),
+        (Outcome(3, True, 2, False, tail="--backend nccl --timeout 5: Connection refused"), ("exit", (3,), 2, True)),
         (Outcome(3, True, -9, False), ("signal", (3,), 137, True)),
         (Outcome(3, True, -9, False, oom="cgroup"), ("oom", (3,), 137, True)),
         (Outcome(3, True, -9, False, oom="node"), ("oom", (3,), 137, False)),
@@ -67,10 +77,16 @@ def test_a_traceback_that_was_logged_and_survived_is_not_the_cause():
 
 
 def decide(collectives=(0, 0, 0), kind="exception", unkillable=(), spares=()):
-    cause = Cause(kind, 1, "m", [0], ["n1", "n2"], "Traceback: same")
+    cause = Cause(kind, 1, "m", [0], ["n1", "n2"], fingerprint="same")
     history = [restart.Attempt(n, [], cause, done, 5) for n, done in enumerate(collectives, 1)]
     hosts = [Host("n1", range(2)), Host("n2", range(2))]
     return [host.name for host in restart.decide(Restart(max=5), history, hosts, spares, set(), set(unkillable)).hosts]
+
+
+def test_a_victims_host_is_never_a_repeat_offender():
+    for outcome, offender in ((raised(0, GLOO), None), (raised(0, "ValueError: x"), "n1")):
+        cause = blame.verdict([outcome], {0: outcome}, Scene("id", HOSTS))
+        assert restart.repeat_offender([restart.Attempt(n, [], cause, 0, 5) for n in (1, 2)]) == offender
 
 
 def test_restart_decisions():

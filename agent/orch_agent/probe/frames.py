@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 STANDARD = os.path.dirname(os.__file__) + "/"
 ENTRY = ("<module>", "_run_module_as_main")
 _MOST_FRAMES = 80
+_RANK_WORDS = ("rank", "is_main", "main_process", "is_master", "master_process", "global_zero", "process_zero")
 
 
 def without_gc(function: Callable[[], T]) -> T:
@@ -64,26 +65,40 @@ def is_library(path: str) -> bool:
 
 def describe(code: CodeType, line: int, offset: int) -> Frame:
     own = not is_library(code.co_filename)
-    loop = _loop(code, offset) if own else []
-    return {"file": code.co_filename, "line": line, "function": code.co_name, "own": own, "loop": loop}
+    dis: Any = sys.modules.get("dis")  # torch imports it, and only verdicts on jobs that use torch need it
+    steps: list[tuple[Any, int]] = []
+    if own and hasattr(dis, "findlinestarts"):
+        starts, current = dict(dis.findlinestarts(code)), 0
+        for step in dis.get_instructions(code):
+            current = starts.get(step.offset) or current
+            steps.append((step, current))
+    return {
+        "file": code.co_filename, "line": line, "function": code.co_name, "own": own,
+        "loop": _loop(steps, offset), "guarded": _is_guarded(steps, offset),
+    }  # fmt: skip
 
 
 def stack(frame: FrameType | None) -> list[Frame]:
     return [describe(f.f_code, f.f_lineno or 0, f.f_lasti) for f in chain(frame)[-_MOST_FRAMES:]]
 
 
-def _loop(code: CodeType, offset: int) -> list[int]:
-    dis: Any = sys.modules.get("dis")  # torch imports it, and only jobs that use torch need loops
-    if not hasattr(dis, "findlinestarts"):
-        return []
+def _loop(steps: list[tuple[Any, int]], offset: int) -> list[int]:
+    """A loop ends in a jump back to its start. So does a handler, which Python from 3.12 moves to the end of the code."""
     ends: dict[int, int] = {}
-    for step in dis.get_instructions(code):
-        if "JUMP" in step.opname and "NO_INTERRUPT" not in step.opname and step.argval <= offset <= step.offset:
+    handling = False
+    for step, _ in steps:
+        handling |= step.opname == "PUSH_EXC_INFO" and sys.version_info >= (3, 12)
+        if "JUMP" in step.opname and not handling and step.argval <= offset <= step.offset:
             ends[step.argval] = step.offset
-    if not ends:
-        return []
-    lines = [line for start, line in dis.findlinestarts(code) if line and max(ends) <= start <= ends[max(ends)]]
+    lines = [line for step, line in steps if ends and max(ends) <= step.offset <= ends[max(ends)]]
     return [min(lines), max(lines)] if lines else []
+
+
+def _is_guarded(steps: list[tuple[Any, int]], offset: int) -> bool:
+    branches = [(step, line) for step, line in steps if "JUMP" in step.opname and "IF" in step.opname]
+    tests = {line for step, line in branches if step.offset < offset < step.argval}
+    names = [str(step.argval).lower() for step, line in steps if line in tests and step.opname.startswith("LOAD")]
+    return any(word in name for name in names for word in _RANK_WORDS)
 
 
 def called_name(frame: FrameType) -> str:

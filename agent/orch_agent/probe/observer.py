@@ -34,6 +34,7 @@ class Observer:
         self._graphs = census.Graphs()
         self._handles = census.Handles(c10d)
         self._broken: set[str] = set()  # recorders that gave what we cannot read
+        self._missed: set[str] = set()  # backends that only their recorders tell of
         self._status: dict[str, tuple[int, int]] = {}
         self._counts: object = None
         self._place: object = None
@@ -44,10 +45,14 @@ class Observer:
 
     def check_membership(self, rank: int, world: int, exiting: bool) -> bool:
         if self._c10d.is_initialized():
-            self.member = bool(self._c10d.get_rank() == rank and self._c10d.get_world_size() == world)
-        elif exiting:
-            # A short script can open and close its group between two looks.
-            self.member = any(self._read(name, "status") for name in RECORDERS if RECORDERS[name].exists(self._native))
+            was, self.member = self.member, (self._c10d.get_rank(), self._c10d.get_world_size()) == (rank, world)
+            if was and not self.member:  # it has made another world, whose ranks are not the job's
+                self._groups, self._missed, self._status, self._trace = groups.Groups(self._c10d), set(), {}, None
+        elif not self.member and (exiting or getattr(self._c10d, "_default_pg_init_method", None)):
+            # A script can open and close its groups between two looks.
+            existing = (name for name, recorder in RECORDERS.items() if recorder.exists(self._native))
+            self._missed = {name for name in existing if self._read(name, "status")}
+            self.member = bool(self._missed)
         return self.member
 
     def allow_device_queries(self) -> None:
@@ -120,7 +125,7 @@ class Observer:
         return arrivals.busiest(sampler.times, sampler.window)
 
     def _backends(self) -> set[str]:
-        return {channel.backend for channel in self._groups.channels.values()}
+        return {channel.backend for channel in self._groups.channels.values()} | self._missed
 
     def _sight_of(self, backend: str) -> Sight:
         if backend != "gloo" and self._graphs.seen:
@@ -166,7 +171,8 @@ class Observer:
 
     def _take_trace(self, may_query_device: bool) -> snapshot.Trace:
         channels = [c for c in self._groups.channels.values() if self._sight_of(c.backend) == "full"]
-        allowed = {c.backend for c in channels if may_query_device or not RECORDERS[c.backend].queries_device}
+        visible = {name for name in self._backends() if self._sight_of(name) == "full"}
+        allowed = {name for name in visible if may_query_device or not RECORDERS[name].queries_device}
         entries = {backend: self._read(backend, "dump") or [] for backend in allowed}
         channels = [channel for channel in channels if channel.backend not in self._broken]
         reading = snapshot.Reading(channels, entries, self._groups.made, self._unfinished(), self._torch)
@@ -180,7 +186,7 @@ class Observer:
         self, found: host.Host, top: FrameType | None, others: dict[int, FrameType], now: float
     ) -> Snapshot | None:
         channels = self._groups.channels.values()
-        some_closed = any(channel.closed for channel in channels)
+        some_closed = bool(self._missed) or any(channel.closed for channel in channels)
         over = some_closed and all(channel.closed for channel in channels) and not self._unfinished()
         if not over and (now - self._finished < _QUIET or not (found.still or self._unfinished() or some_closed)):
             return None

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .groups import Channel
 from .recorders import RECORDERS, Record
 
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from ..evidence import Call, Group, Snapshot, Wait
-    from .groups import Channel
     from .host import Host
 
 _DONE_KEPT, _PENDING_KEPT, _PENDING_COMPARED = 4, 32, 3  # for each group
@@ -62,7 +62,11 @@ def trace(reading: Reading) -> Trace:
     records = {backend: RECORDERS[backend].records(entries) for backend, entries in reading.entries.items()}
     groups: dict[str, Group] = {}
     history: list[Record] = []
-    for channel in reading.channels:
+    known = {channel.key for channel in reading.channels}
+    # Groups that were made and destroyed between two looks.
+    missed = {(record.group, backend) for backend, found in records.items() for record in found if record.group}
+    brief = [Channel(name, backend, [], 0, 0, closed=True) for name, backend in sorted(missed)]
+    for channel in (*reading.channels, *(channel for channel in brief if channel.key not in known)):
         nccl = RECORDERS[channel.backend].nccl
         if channel.backend in records:
             own = [record for record in records[channel.backend] if record.group == channel.name]
@@ -79,7 +83,7 @@ def trace(reading: Reading) -> Trace:
             own, issued = [], None if channel.closed else channel.issued
         members = list(channel.members)
         transfers: Counter[tuple[str, int]] = Counter()
-        for record in own if issued is not None else ():
+        for record in own if issued is not None and members else ():
             call = record.call
             call["group"] = channel.key
             if call["peer"] >= 0:

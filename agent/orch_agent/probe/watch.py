@@ -168,7 +168,8 @@ class Watch:
         if observer is None:
             return
         try:
-            if not observer.member and observer.check_membership(self._rank, self._world, exiting):
+            was_member = observer.member
+            if observer.check_membership(self._rank, self._world, exiting) and not was_member:
                 self.connect()
             progress = observer.look(running, now)
         except (LookupError, RuntimeError, ValueError):

@@ -6,6 +6,7 @@ from .evidence import BRIEF, IN_FLIGHT, KERNEL, Evidence, Finding, has_left, mem
 
 # No member can finish one of these before all have begun it.
 _SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter", "")
+_BEFORE_COMMUNICATOR = ("", "join", "connect")
 
 
 def find(evidence: Evidence) -> Finding | None:
@@ -31,7 +32,7 @@ def _depends_on(evidence: Evidence, rank: int, call: Call) -> bool:
 
 def _without_members(calls: dict[int, Call], evidence: Evidence) -> Finding | None:
     rank, call = next(iter(calls.items()))
-    gone = {member for member in evidence.absent(rank, call) if _has_closed(evidence, member, call["group"])}
+    gone = {member for member in evidence.absent(rank, call) if _is_gone(evidence, member, call)}
     hold = BRIEF if call["peer"] < 0 else IN_FLIGHT if call["awaited"] else KERNEL
     if call["peer"] >= 0:
         calls = {rank: call}
@@ -42,6 +43,10 @@ def _without_members(calls: dict[int, Call], evidence: Evidence) -> Finding | No
     return Finding("gone", calls, witnesses, hold, frozenset(gone)) if gone else None
 
 
-def _has_closed(evidence: Evidence, rank: int, group: str) -> bool:
+def _is_gone(evidence: Evidence, rank: int, call: Call) -> bool:
     view = evidence.views.get(rank)
-    return view is None or (view["groups"][group]["closed"] if group in view["groups"] else has_left(view))
+    if view is None:
+        return True
+    if call["op"] in _BEFORE_COMMUNICATOR and has_left(view) and not view["wait"]:
+        return False  # it may be about to initialize again, as the waiting rank may have done
+    return view["groups"][call["group"]]["closed"] if call["group"] in view["groups"] else has_left(view)

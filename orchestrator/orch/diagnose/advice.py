@@ -19,6 +19,7 @@ HANDLER = "An error that only some ranks meet must not change which collectives 
 DEVICE = "Run `orch check`, look for Xid errors in dmesg on the nodes, and rerun with NCCL_DEBUG=INFO."
 
 _EVERY_RANK = "Call {} on every rank, outside any `if rank == 0`: it makes collectives."
+_DECORATED = 3  # how far below the user's frame a function that they called can be
 _TRAINING = ("backward", "_engine_run_backward", "_rebuild_buckets")
 _TRAINING_LOOPS = ("loops/training_epoch_loop.py",)
 
@@ -73,7 +74,9 @@ def api_of(frame: Frame) -> Api | None:
 def called(frames: Sequence[Frame]) -> Api | None:
     """The outermost known call below the user's innermost line."""
     start = max((position for position, frame in enumerate(frames) if frame["own"]), default=0)
-    return next(filter(None, map(api_of, frames[start:])), None)
+    known = ((depth, api) for depth, frame in enumerate(frames[start:]) if (api := api_of(frame)))
+    # A framework that saves a checkpoint by itself does so on every rank, so that is not the user's call.
+    return next((api for depth, api in known if depth <= _DECORATED or not api.outside_step), None)
 
 
 def in_training(frames: Sequence[Frame]) -> bool:

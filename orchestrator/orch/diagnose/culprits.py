@@ -22,6 +22,10 @@ class Side:
     evaluating: bool
     error: Error | None
 
+    @property
+    def guarded(self) -> bool:
+        return any(frame["guarded"] for frame in self.frames)
+
 
 @dataclass(frozen=True)
 class Blame:
@@ -35,7 +39,7 @@ def sides_of(calls: Mapping[int, Call], entries: Mapping[int, Stack]) -> list[Si
     ranks: dict[object, list[int]] = {}
     for rank, call in sorted(calls.items()):
         line = stacks.user_line(stacks.main_frames(entries.get(rank)))
-        ranks.setdefault((call["group"], call["seq"], call["name"], call["size"], call["peer"], line), []).append(rank)
+        ranks.setdefault((_what(call), line), []).append(rank)
     sides = []
     for same in sorted(ranks.values(), key=len, reverse=True):
         entry, familiar = entries.get(same[0]), max(calls[rank]["familiar"] for rank in same)
@@ -50,23 +54,40 @@ def choose(sides: Sequence[Side]) -> Blame:
 
     if handling := some([side for side in sides if side.error]):
         return Blame("handler", handling, certain=False)
-    if alone := some([side for side in sides if (api := advice.called(side.frames)) and api.outside_step]):
+    behind = some([side for side in sides if any(_has_more_steps(other, side) for other in sides if other is not side)])
+    alone = some([side for side in sides if (api := advice.called(side.frames)) and api.outside_step])
+    # A rank that runs out of batches also goes on to save, so only a test of the rank rules that out.
+    if alone and (alone != behind or alone[0].guarded):
         # If most ranks are in it, then it is the others that have left it out.
-        if _size(alone) * 2 <= _size(sides):
-            return Blame("alone", alone, certain=True)
-        return Blame("alone", [side for side in sides if side not in alone], certain=True)
-    evaluators = some([side for side in sides if side.evaluating and _in_forward(side)])
+        return Blame("alone", alone if _size(alone) * 2 <= _size(sides) else _others(sides, alone), certain=True)
+    evaluators = some([side for side in sides if (side.evaluating or side.guarded) and _in_forward(side)])
     if evaluators and _size(evaluators) * 2 <= _size(sides):
-        return Blame("evaluation", evaluators, certain=not any(s.evaluating for s in sides if s not in evaluators))
-    behind = [side for side in sides if any(_has_more_steps(other, side) for other in sides if other is not side)]
-    if some(behind):
-        return Blame("uneven", behind, certain=all(_steps_reduce(side) for side in sides if side not in behind))
+        certain = evaluators[0].guarded or not any(side.evaluating for side in _others(sides, evaluators))
+        return Blame("evaluation", evaluators, certain)
+    if behind and behind[0].guarded:
+        return Blame("order", behind, certain=True)
+    if behind:
+        return Blame("uneven", behind, certain=not alone and all(map(_steps_reduce, _others(sides, behind))))
+    by_call: dict[object, list[Side]] = {}
+    for side in sides:
+        by_call.setdefault(_what(side.call), []).append(side)
+    most = max(by_call.values(), key=_size)
+    if _size(most) * 2 > _size(sides) and (few := _others(sides, most)):
+        return Blame("order", few, certain=True)
     # The side that broke its own pattern of calls; failing that the smaller; failing that all.
     scores = [(side.familiar, len(side.ranks)) for side in sides]
     odd = some([side for side, score in zip(sides, scores, strict=True) if score == min(scores)])
     if not odd:
         return Blame("mutual", list(sides), certain=True)
-    return Blame("order", odd, certain=_size(odd) * 2 < _size(sides))
+    return Blame("order", odd, certain=False)
+
+
+def _others(sides: Sequence[Side], chosen: Sequence[Side]) -> list[Side]:
+    return [side for side in sides if side not in chosen]
+
+
+def _what(call: Call) -> object:
+    return call["group"], call["seq"], call["name"], call["size"], call["peer"]
 
 
 def _size(sides: Sequence[Side]) -> int:
@@ -76,7 +97,10 @@ def _size(sides: Sequence[Side]) -> int:
 def _in_forward(side: Side) -> bool:
     """On a GPU the host has left the forward pass by now, but its broadcast of buffers or gather of weights has not."""
     return advice.called(side.frames) is advice.FORWARD or (
-        side.familiar > 0 and side.call["name"] in ("broadcast", "all_gather") and not side.call["awaited"]
+        side.evaluating
+        and side.familiar > 0
+        and side.call["name"] in ("broadcast", "all_gather")
+        and not side.call["awaited"]
     )
 
 
@@ -93,7 +117,9 @@ def _has_more_steps(side: Side, other: Side) -> bool:
         if peer and (peer["file"], peer["line"]) == (frame["file"], frame["line"]):
             continue
         if peer and peer["function"] == frame["function"] and frame["loop"]:
-            left = not frame["loop"][0] <= peer["line"] <= frame["loop"][1]
+            # A rank that is above the loop has left it only if an outer loop has brought it back there.
+            wrapped = bool(peer["loop"]) and peer["line"] < frame["loop"][0] <= peer["loop"][1]
+            left = wrapped or peer["line"] > frame["loop"][1]
             return left and (training or side.familiar > other.familiar or (side.familiar > 0 and not peer["loop"]))
         if peer and any(inner["loop"] for inner in mine[position + 1 :]):
             return training or side.familiar > other.familiar

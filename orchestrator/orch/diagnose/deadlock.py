@@ -105,10 +105,15 @@ def _disagreement(chosen: culprits.Blame, rest: Sequence[Side], evidence: Eviden
     if chosen.mistake == "alone":
         fix = next(api.advice for side in (first, *rest) if (api := advice.called(side.frames)) and api.outside_step)
     elif chosen.mistake == "evaluation":
-        story, fix = f"{story}; it ran the model in eval mode without the others", advice.EVALUATION
+        story, fix = (
+            f"{story}; it ran the model{' in eval mode' * first.evaluating} without the others",
+            advice.EVALUATION,
+        )
     elif chosen.mistake == "uneven":
         story += "; the likely cause is uneven batches"
         fix = f"{advice.UNEVEN} If the batches are even, look for a collective that only some ranks call."
+        if (api := advice.called(first.frames)) and api.outside_step:
+            fix += f" {api.advice}"
     return story, fix
 
 

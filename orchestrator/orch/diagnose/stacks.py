@@ -51,7 +51,14 @@ def main_frames(entry: Stack | None) -> list[Frame]:
     found = re.findall(r'File "(.*)", line (\d+) in (.*)', re.split(r"(?m)^.*[Tt]hread 0x", entry["dump"])[-1])
     library = re.compile(r"/lib/python|-packages/|^<frozen")
     return [
-        {"file": path, "line": int(line), "function": name, "own": not library.search(path), "loop": []}
+        {
+            "file": path,
+            "line": int(line),
+            "function": name,
+            "own": not library.search(path),
+            "loop": [],
+            "guarded": False,
+        }
         for path, line, name in found[::-1]
     ]
 

@@ -56,7 +56,10 @@ def _snapshot(view: dict[str, Any]) -> evidence.Snapshot:
 
 
 def _frames(stack: list[Any]) -> list[evidence.Frame]:
-    return [{"file": file, "line": line, "function": name, "own": own, "loop": []} for file, line, name, own in stack]
+    return [
+        {"file": file, "line": line, "function": name, "own": own, "loop": [], "guarded": False}
+        for file, line, name, own in stack
+    ]
 
 
 def _stack(entry: dict[str, Any]) -> evidence.Stack:

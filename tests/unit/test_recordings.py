@@ -1,0 +1,142 @@
+"""What real jobs showed under several torch versions, replayed from torch's raw data to the verdict."""
+
+import json
+import re
+import time
+
+import pytest
+
+from lab.site import REPOSITORY
+from orch.diagnose import deadlock, failure, judge
+from orch.diagnose.evidence import Evidence
+from orch.diagnose.scene import Scene
+from orch.diagnose.watch import Watch
+from orch_agent import messages as m
+from orch_agent.aborts import AbortLog
+from orch_agent.probe import snapshot
+from orch_agent.probe.groups import Channel
+from orch_agent.probe.host import Host
+
+VERSIONS = ["2.5.1", "2.8.0", "2.10.0", "2.14.1", "2.16.0"]
+BROKEN = {
+    "ddp-uneven": ("divergence", [1], "barrier at gpu_train.py.*uneven batches"),
+    "zero1-uneven": ("cycle", [1], "barrier at gpu_train.py.*uneven batches"),
+    "fsdp-uneven-eval": ("divergence", [0], "all_reduce of 3 float values.*uneven batches"),
+    "uneven-destroy": ("gone", [1], "left the process group.*uneven batches"),
+    "pipeline-skip": ("divergence", None, "broadcast of 4 float values"),
+    "gloo-cycle": ("cycle", [1], "went to all_reduce"),
+}
+WRAPPER = "[PG ID 0 Rank 1] Process group watchdog thread terminated with exception:"
+ASYNC = "[Rank 1] raised the following async exception: NCCL error\nLast error:\n"
+HOSTS = dict.fromkeys(range(3), "n1")
+
+
+def recorded(version, name):
+    return json.loads((REPOSITORY / f"tests/recordings/torch-{version}.json").read_text())[name]
+
+
+def views_of(ranks):
+    views = {}
+    for rank, found in enumerate(ranks):
+        if reading := found.get("reading"):
+            channels = [Channel(**channel) for channel in reading["channels"]]
+            trace = snapshot.trace(snapshot.Reading(**reading | {"channels": channels}))
+            views[rank] = snapshot.build(trace, Host(**found["host"]))
+    return views
+
+
+def prove(views, live):
+    return judge.prove(Evidence(views, {}, live, HOSTS))
+
+
+# Gloo has no recorder in torch 2.5.
+PAIRS = [(version, name) for version in VERSIONS for name in BROKEN if (version, name) != ("2.5.1", "gloo-cycle")]
+
+
+@pytest.mark.parametrize(("version", "name"), PAIRS)
+def test_broken_jobs(version, name):
+    proof, culprits, words = BROKEN[name]
+    ranks = recorded(version, name)
+    evidence = Evidence(views_of(ranks), {}, len(ranks), HOSTS)
+    finding = judge.prove(evidence)[0]
+    outside = {"state": "S", "seen": True, "error": None, "workers": [], "dump": ""}
+    stacks = [found["inside"] | outside | {"rank": rank} for rank, found in enumerate(ranks)]
+    cause = deadlock.describe(finding, evidence, stacks, Scene("id", HOSTS))
+    assert finding.proof == proof and culprits in (None, cause.ranks) and re.search(words, cause.message), cause.message
+
+
+@pytest.mark.parametrize(("version", "name"), PAIRS)
+def test_a_rank_without_a_snapshot_proves_nothing(version, name):
+    views = views_of(ranks := recorded(version, name))
+    del views[1]
+    assert not prove(views, len(ranks))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", ["opposite-orders", "equivalent-calls", "ragged"])
+def test_healthy_jobs(version, name):
+    views = views_of(ranks := recorded(version, name))
+    assert sum(view["unfinished"] for view in views.values()) >= 2 and not prove(views, len(ranks))
+
+
+@pytest.mark.parametrize("change", [{"helpers": True}, {"still": False}, {"wait": ""}])
+def test_a_cycle_needs_every_link_proven(change):
+    views = views_of(recorded("2.14.1", "zero1-uneven"))
+    views[0] |= change
+    assert not prove(views, 2)
+
+
+def test_a_mismatch_that_finished_on_both_sides_is_only_a_warning():
+    views = views_of(recorded("2.14.1", "ddp-uneven"))
+    for view in views.values():
+        view["calls"] = [call | {"done": True} for call in view["calls"]]
+    (finding,) = prove(views, 3)
+    assert judge.on_finding(finding, 60, "kill") is judge.Action.WARN
+    assert re.search("all_reduce .* on ranks 0,2 and barrier on rank 1 finished as one", deadlock.corruption(finding))
+
+
+def test_a_finding_counts_only_when_every_witness_confirms_it_after_its_hold():
+    watch = Watch(range(2), dict.fromkeys(range(2), "n1"), 0)
+
+    def beat(now, serials):
+        for rank, serial in serials.items():
+            pulse = {"rank": rank, "moves": 5, "collectives": 5, "snapshot": serial, "waiting": True, "master": ""}
+            watch.hear(rank, m.Beat(now, now, [pulse], {}, False), now)
+        return [judge.on_finding(finding, held, "kill").name for finding, held in watch.findings(now)]
+
+    views = views_of(recorded("2.14.1", "gloo-cycle"))
+    for rank, view in views.items():
+        watch.hear(rank, m.Snapshot(rank, 1, view), 0)
+    assert beat(0, {0: 1, 1: 1}) == beat(0.9, {0: 1, 1: 1}) == beat(1.1, {1: 1}) == ["WAIT"]
+    assert beat(1.2, {0: 0}) == []
+    watch.hear(0, m.Snapshot(0, 2, views[0]), 1.3)  # it moved, so the wait starts again
+    assert beat(1.3, {0: 2, 1: 1}) == beat(2.2, {0: 2, 1: 1}) == ["WAIT"]
+    assert beat(2.4, {0: 2, 1: 1}) == ["KILL"]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(("name", "nature"), [("timeout", "timeout"), ("peer-died", "connection")])
+def test_an_abort_marks_a_victim_when_it_is_logged(version, name, nature):
+    text = "\n".join(recorded(version, name)) + "\n"
+    for age, ends_the_job in ((0, True), (400, False)):
+        log, clock = AbortLog(), time.strftime("%H:%M:%S", time.gmtime(time.time() - age))
+        log.feed(re.sub(r"\d\d:\d\d:\d\d", clock, text).encode(), 0)
+        assert log.watchdog == ends_the_job
+    abort = {"reason": b"\n".join(log.lines).decode(), "frames": [], "told": False}
+    assert failure.read(m.Outcome(0, True, -6, False, abort=abort)).nature == nature
+
+
+@pytest.mark.parametrize(
+    ("line", "nature"),
+    [
+        (f"{WRAPPER} CUDA error: uncorrectable ECC error", "hardware"),
+        (f"{WRAPPER} CUDA error: an illegal memory access", ""),
+        (f"{ASYNC}NET/IB : mlx5_0:1 async fatal event", "hardware"),
+        (f"{ASYNC}NET/IB: Got completion from peer x", "connection"),
+    ],
+)
+def test_the_reason_is_found_above_the_frames(line, nature):
+    log = AbortLog()
+    log.feed(f"[rank1]:[E1225 10:00:00.1 ProcessGroupNCCL.cpp:2192] {line}\n".encode() + b"frame #1: c10\n" * 900, 0)
+    abort = {"reason": b"\n".join(log.lines).decode(), "frames": [], "told": False}
+    assert failure.read(m.Outcome(1, True, -6, False, abort=abort)).nature == nature
