@@ -4,7 +4,6 @@ The nodes speak the real protocol over in-memory channels, in the coordinator's 
 """
 
 import asyncio
-import json
 import multiprocessing
 import resource
 import sys
@@ -21,8 +20,11 @@ from orch.runtime.store import Home
 from orch.transport.channel import Channel
 from orch_agent import messages as m
 from orch_agent import wire
+from tests.lab import recordings
 
-RECORDING = json.loads((Path(__file__).parent.parent / "tests/recordings/deepspeed-uneven.json").read_text())
+RECORDING = recordings.load("2.16.0", "ddp-uneven")
+VIEWS, STACKS = recordings.views(RECORDING), recordings.stacks(RECORDING)  # rank 1 is the one that is short of batches
+PULSE = {"sight": "full", "collectives": 9, "moves": 9, "unfinished": True, "master": ""}
 FRAMES = "Traceback (most recent call last):\n" + '  File "train.py", line 9, in step\n    step()\n' * 10
 
 
@@ -37,7 +39,7 @@ class Node(Channel):
     def write(self, data):
         for order in self.decoder.feed(data):
             if isinstance(order, m.Attach):
-                self.say(m.Hello(order.version, order.attempt, order.epoch))
+                self.say(m.Hello(order.version, order.attempt, order.epoch, m.REVISION))
                 self.beat()
             elif isinstance(order, m.Prepare):
                 self.say(m.Prepared("/", ["198.18.0.1"], 1234, "word"))
@@ -47,8 +49,8 @@ class Node(Channel):
                 self.running, self.world = [rank for rank, *_ in order.ranks], order.world_size
                 self.say(m.Started(self.running))
             elif isinstance(order, m.AskStacks):
-                stack = {"state": "S", "seen": True, "threads": [["MainThread", RECORDING[0]["stack"]]]}
-                self.say(m.Stacks(order.request, [{"rank": rank, **stack} for rank in self.running]))
+                stacks = [STACKS[rank == self.world - 1] | {"rank": rank} for rank in self.running]
+                self.say(m.Stacks(order.request, stacks))
             elif isinstance(order, m.Stop):
                 self.say(*(m.Outcome(rank, True, -15, True) for rank in self.running), m.Empty([]), m.Drained())
             elif isinstance(order, m.Release):
@@ -59,7 +61,8 @@ class Node(Channel):
 
     def beat(self):
         if not self.ended.is_set():
-            pulses = [[rank, m.RECORDED, 9, self.serial, bool(self.serial)] for rank in self.running]
+            state = PULSE | {"snapshot": self.serial, "waiting": bool(self.serial)}
+            pulses = [state | {"rank": rank} for rank in self.running]
             self.say(m.Beat(time.monotonic(), time.time(), pulses, {}, False))
             asyncio.get_running_loop().call_later(0.3 if self.serial else 1, self.beat)
 
@@ -69,17 +72,20 @@ class Node(Channel):
             summary = (
                 "ValueError: real"
                 if rank == self.world - 1
-                else f"RuntimeError: gloo: Connection closed by peer {rank}"
+                else f"RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer {rank}"
             )
-            error = {"summary": summary, "traceback": FRAMES + summary, "told": False}
+            error = {"summary": summary, "traceback": FRAMES + summary, "told": False, "state": "crashed"}
+            kind, _, message = summary.partition(": ")
+            error |= {"status": 1, "origin_type": kind, "origin_message": message, "frames": [], "mistake": ""}
             self.say(m.Outcome(rank, True, 1, False, error["traceback"], error, {"0": 9}))
         self.running = []
 
     def deadlock(self):
         self.serial = 1
         for rank in self.running:
-            view = RECORDING[-(rank == self.world - 1)]
-            self.say(m.Snapshot(rank, 1, view | {"groups": {name: [[0, self.world, 1]] for name in view["groups"]}}))
+            view = VIEWS[rank == self.world - 1]
+            groups = {key: group | {"members": [[0, self.world, 1]]} for key, group in view["groups"].items()}
+            self.say(m.Snapshot(rank, 1, view | {"groups": groups}))
 
 
 async def drive(size, trouble):

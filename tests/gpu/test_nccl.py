@@ -24,16 +24,17 @@ def test_a_straggler_is_found_without_a_cuda_call_from_the_probe(site, on_gpu):
     site.go()
     assert re.search(r"rank 1 on n2 is a straggler", command.finish(0).err)
     assert re.findall(r"the probe queried (\d+) events", command.out) == ["0"] * 3
-    assert "deprecated" not in command.err.replace("is deprecated and will", "")
+    assert "BUFFER_SIZE is deprecated" not in command.err
 
 
-BLIND = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0"}, {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_DIST_USE_NCCL2": "0"}
+BLIND = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0"}, {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 
 
 @pytest.mark.parametrize("env", BLIND, ids=["recorder-off", "blocking-wait"])
 def test_what_cannot_be_seen_is_said_and_is_no_grounds_for_a_kill(site, on_gpu, env):
     command = on_gpu("silent.py collectives transfers stuck", 2, env, hang={"kill_after": 8}).finish(124)
-    assert f"not monitored for deadlocks: {'with ' * (len(env) > 1)}TORCH_" in command.err
+    unaffected = "TORCH_NCCL_BLOCKING_WAIT" in env and gpu.is_nccl2()
+    assert bool(re.search(f"not monitored for deadlocks: .*{next(iter(env))}", command.err)) != unaffected
     assert (site.home / "reached-stuck").exists()
     assert (site.cause["kind"], site.cause["ranks"]) == ("stall", [1])
 
@@ -43,9 +44,9 @@ def test_silent_graph_replays_are_no_stall(site, on_gpu):
 
 
 def test_a_timeout_that_the_script_handles_itself_ends_nothing(site, on_gpu):
-    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_DIST_USE_NCCL2": "0", "TIMEOUT": "20", "PAUSE": "26"}
+    env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TIMEOUT": "20", "PAUSE": "26"}
     command = on_gpu("silent.py late", 2, env | {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}).finish(0)
-    assert "Watchdog caught collective operation timeout" in command.err
+    assert re.search("Watchdog caught collective operation timeout|Operation timed out", command.err)
 
 
 def test_a_victims_node_is_not_marked_bad(make_site):

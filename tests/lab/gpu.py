@@ -12,6 +12,11 @@ def simulator():
     return folder if (folder / "libsimgpu.so").exists() else None
 
 
+def is_nccl2():
+    (package,) = simulator().glob("lib/*/site-packages/torch-*.dist-info")
+    return [int(part) for part in package.name.split("-")[1].split(".")[:2]] >= [2, 15]
+
+
 def simulated(home, env=None):
     """The job keys that put ranks on the simulated GPU."""
     own = {"LD_PRELOAD": str(simulator() / "libsimgpu.so"), "SIMGPU_DIR": str(home), "DS_ACCELERATOR": "cuda"}
@@ -119,6 +124,7 @@ HEALTHY = [
     healthy("point_to_point late_group pipeline ragged handled_in_finally again", 3, PAUSE | EAGER, thorough=True),
     healthy("compiling join", 2, PAUSE, thorough=True),
     healthy("checkpoint opposite_orders long_kernel", 2, PAUSE | MIXED | SOCKETS, thorough=True),
+    healthy("checkpoint long_kernel pipeline", 2, PAUSE | {"TORCH_NCCL_BLOCKING_WAIT": "1"}, thorough=True),
     healthy("graph_replays", 3, PAUSE),
     *(Case(f"gpu_train.py {name} healthy 0", 2, thorough=True) for name in ("fsdp", "zero1", "zero2", "zero3")),
 ]

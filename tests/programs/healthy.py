@@ -26,6 +26,7 @@ def new_group(ranks=None):
     return group
 
 
+dist.all_reduce(ones(1))  # or a barrier would have to guess the rank's device
 a, b = new_group(), new_group()
 
 
@@ -211,7 +212,7 @@ def equivalent_calls():
     data = ones(4)
     dist.broadcast(data.view(torch.uint8) if rank == 1 else data, 0, async_op=True, group=a)
     if backend.ON_GPU:
-        if rank == 1:
+        if rank == 1 and torch.__version__ < "2.15":  # nccl2 makes the list form out of broadcasts
             dist.all_gather([ones(4) for _ in range(world)], data, group=a)
         else:
             dist.all_gather_into_tensor(ones(4 * world), data, group=a)
@@ -298,6 +299,7 @@ def again():
     time.sleep(PAUSE * (rank == 1))
     backend.init(init_method=f"file://{os.getcwd()}/again", rank=rank, world_size=world)
     reduce(dist.new_group())  # on NCCL a rank gets here while its peer has not yet initialized again
+    reduce()
     time.sleep(PAUSE * (rank == 0))
 
 

@@ -1,21 +1,17 @@
 """What real jobs showed under several torch versions, replayed from torch's raw data to the verdict."""
 
-import json
 import re
 import time
 
 import pytest
 
-from lab.site import REPOSITORY
+from lab import recordings
 from orch.diagnose import deadlock, failure, judge
 from orch.diagnose.evidence import Evidence
 from orch.diagnose.scene import Scene
 from orch.diagnose.watch import Watch
 from orch_agent import messages as m
 from orch_agent.aborts import AbortLog
-from orch_agent.probe import snapshot
-from orch_agent.probe.groups import Channel
-from orch_agent.probe.host import Host
 
 VERSIONS = ["2.5.1", "2.8.0", "2.10.0", "2.14.1", "2.16.0"]
 BROKEN = {
@@ -31,20 +27,6 @@ ASYNC = "[Rank 1] raised the following async exception: NCCL error\nLast error:\
 HOSTS = dict.fromkeys(range(3), "n1")
 
 
-def recorded(version, name):
-    return json.loads((REPOSITORY / f"tests/recordings/torch-{version}.json").read_text())[name]
-
-
-def views_of(ranks):
-    views = {}
-    for rank, found in enumerate(ranks):
-        if reading := found.get("reading"):
-            channels = [Channel(**channel) for channel in reading["channels"]]
-            trace = snapshot.trace(snapshot.Reading(**reading | {"channels": channels}))
-            views[rank] = snapshot.build(trace, Host(**found["host"]))
-    return views
-
-
 def prove(views, live):
     return judge.prove(Evidence(views, {}, live, HOSTS))
 
@@ -56,18 +38,16 @@ PAIRS = [(version, name) for version in VERSIONS for name in BROKEN if (version,
 @pytest.mark.parametrize(("version", "name"), PAIRS)
 def test_broken_jobs(version, name):
     proof, culprits, words = BROKEN[name]
-    ranks = recorded(version, name)
-    evidence = Evidence(views_of(ranks), {}, len(ranks), HOSTS)
+    ranks = recordings.load(version, name)
+    evidence = Evidence(recordings.views(ranks), {}, len(ranks), HOSTS)
     finding = judge.prove(evidence)[0]
-    outside = {"state": "S", "seen": True, "error": None, "workers": [], "dump": ""}
-    stacks = [found["inside"] | outside | {"rank": rank} for rank, found in enumerate(ranks)]
-    cause = deadlock.describe(finding, evidence, stacks, Scene("id", HOSTS))
+    cause = deadlock.describe(finding, evidence, recordings.stacks(ranks), Scene("id", HOSTS))
     assert finding.proof == proof and culprits in (None, cause.ranks) and re.search(words, cause.message), cause.message
 
 
 @pytest.mark.parametrize(("version", "name"), PAIRS)
 def test_a_rank_without_a_snapshot_proves_nothing(version, name):
-    views = views_of(ranks := recorded(version, name))
+    views = recordings.views(ranks := recordings.load(version, name))
     del views[1]
     assert not prove(views, len(ranks))
 
@@ -75,19 +55,19 @@ def test_a_rank_without_a_snapshot_proves_nothing(version, name):
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("name", ["opposite-orders", "equivalent-calls", "ragged"])
 def test_healthy_jobs(version, name):
-    views = views_of(ranks := recorded(version, name))
+    views = recordings.views(ranks := recordings.load(version, name))
     assert sum(view["unfinished"] for view in views.values()) >= 2 and not prove(views, len(ranks))
 
 
 @pytest.mark.parametrize("change", [{"helpers": True}, {"still": False}, {"wait": ""}])
 def test_a_cycle_needs_every_link_proven(change):
-    views = views_of(recorded("2.14.1", "zero1-uneven"))
+    views = recordings.views(recordings.load("2.14.1", "zero1-uneven"))
     views[0] |= change
     assert not prove(views, 2)
 
 
 def test_a_mismatch_that_finished_on_both_sides_is_only_a_warning():
-    views = views_of(recorded("2.14.1", "ddp-uneven"))
+    views = recordings.views(recordings.load("2.14.1", "ddp-uneven"))
     for view in views.values():
         view["calls"] = [call | {"done": True} for call in view["calls"]]
     (finding,) = prove(views, 3)
@@ -104,7 +84,7 @@ def test_a_finding_counts_only_when_every_witness_confirms_it_after_its_hold():
             watch.hear(rank, m.Beat(now, now, [pulse], {}, False), now)
         return [judge.on_finding(finding, held, "kill").name for finding, held in watch.findings(now)]
 
-    views = views_of(recorded("2.14.1", "gloo-cycle"))
+    views = recordings.views(recordings.load("2.14.1", "gloo-cycle"))
     for rank, view in views.items():
         watch.hear(rank, m.Snapshot(rank, 1, view), 0)
     assert beat(0, {0: 1, 1: 1}) == beat(0.9, {0: 1, 1: 1}) == beat(1.1, {1: 1}) == ["WAIT"]
@@ -117,7 +97,7 @@ def test_a_finding_counts_only_when_every_witness_confirms_it_after_its_hold():
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(("name", "nature"), [("timeout", "timeout"), ("peer-died", "connection")])
 def test_an_abort_marks_a_victim_when_it_is_logged(version, name, nature):
-    text = "\n".join(recorded(version, name)) + "\n"
+    text = "\n".join(recordings.load(version, name)) + "\n"
     for age, ends_the_job in ((0, True), (400, False)):
         log, clock = AbortLog(), time.strftime("%H:%M:%S", time.gmtime(time.time() - age))
         log.feed(re.sub(r"\d\d:\d\d:\d\d", clock, text).encode(), 0)

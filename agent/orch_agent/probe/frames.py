@@ -83,7 +83,7 @@ def stack(frame: FrameType | None) -> list[Frame]:
 
 
 def _loop(steps: list[tuple[Any, int]], offset: int) -> list[int]:
-    """A loop ends in a jump back to its start. So does a handler, which Python from 3.12 moves to the end of the code."""
+    """A loop ends in a jump back to its start. From Python 3.12 so does a handler, which is moved to the end."""
     ends: dict[int, int] = {}
     handling = False
     for step, _ in steps:

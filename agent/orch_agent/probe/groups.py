@@ -41,30 +41,30 @@ class Groups:
         return self._earlier + sum(channel.issued for channel in self.channels.values())
 
     def look(self) -> None:
-        world, now, live = self._c10d._world, time.time(), {}
+        world, now, live = getattr(self._c10d, "_world", None), time.time(), {}
+        if world is None:  # before torch 2.0
+            self.channels = {"unknown:0": Channel("0", "unknown", [], 0, now)}
+            return
         self.made = world.group_count
         for group, name in list(world.pg_names.items()):
-            for device in group._device_types:
-                backend = group._get_backend(device)
-                backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it
-                known = self.channels.get(f"{backend.name()}:{name}")
-                count = _count(backend)
-                if known and known.key in live:
-                    continue
+            for backend, count in _counts(group).items():
+                channel = Channel(str(name), backend, world.pg_group_ranks.get(group, {}), count, now)
+                known = self.channels.get(channel.key)
                 if known and count < known.issued:
                     self._earlier += known.issued
-                members = world.pg_group_ranks.get(group, {})
-                channel = Channel(str(name), backend.name(), members, count, now)
                 live[channel.key] = channel
         gone = {key: old._replace(closed=True) for key, old in self.channels.items() if key not in live}
         self.channels = {**gone, **live}
 
 
-def _count(backend: Any) -> int:
+def _counts(group: Any) -> dict[str, int]:
+    """By backend."""
     try:
-        return int(backend._get_sequence_number_for_group())
-    except RuntimeError:  # a backend that keeps no count
-        return 0
+        backends = [group._get_backend(device) for device in group._device_types]
+        inner = [getattr(backend, "wrapped_pg", backend) for backend in backends]  # as TORCH_DISTRIBUTED_DEBUG wraps
+        return {b.name(): int(b._get_sequence_number_for_group()) for b in inner} or {"unknown": 0}
+    except (AttributeError, RuntimeError):  # a backend that keeps no count
+        return {"unknown": 0}
 
 
 def sight(backend: str, native: Any) -> Sight:

@@ -135,7 +135,8 @@ class Observer:
     def _sight(self) -> Sight:
         if not self.member:
             return "stacks"
-        used = sorted({channel.backend for channel in self._groups.channels.values() if channel.issued}, reverse=True)
+        channels = self._groups.channels.values()
+        used = sorted({c.backend for c in channels if c.issued or c.backend not in RECORDERS}, reverse=True)
         return next((sight for sight in map(self._sight_of, used or self._backends()) if sight != "full"), "full")
 
     def _read(self, backend: str, method: str) -> Any:

@@ -25,6 +25,7 @@ signals: Any = __import__("_signal")
 _POLL, _POLL_WHILE_MOVING = 0.25, 0.5  # each look takes the GIL, which costs only a script that is getting somewhere
 _HANDLING = 0.5  # how long an exception must stay in flight before it is worth a look
 _STUCK = 2.0
+_MOST_MISREADS = 20
 _DISTRIBUTED = "torch.distributed.distributed_c10d"
 _LOADER = "torch.utils.data._utils.worker"
 
@@ -54,6 +55,7 @@ class Watch:
         self._progress: Progress | None = None
         self._snapshot: Snapshot | None = None
         self._pause = _POLL
+        self._misreads = 0
 
     @property
     def _member(self) -> bool:
@@ -173,7 +175,12 @@ class Watch:
                 self.connect()
             progress = observer.look(running, now)
         except (LookupError, RuntimeError, ValueError):
-            return  # the script made or destroyed a group while we read it
+            # The script may have made or destroyed a group while we read it, but not at every look.
+            self._misreads += 1
+            if self._misreads < _MOST_MISREADS:
+                return
+            raise
+        self._misreads = 0
         if observer.snapshot != self._snapshot:
             self._snapshot = observer.snapshot
             self._send("snapshot", observer.snapshot)

@@ -14,7 +14,7 @@ from enum import IntEnum
 
 from orch.diagnose import blame, failure
 from orch.model.cause import Cause
-from orch.model.text import count, duration, fold_hosts
+from orch.model.text import count, duration, fold_hosts, name_ranks
 from orch_agent import messages as m
 
 from .events import Abandon, Command, Connected, Heard, Lost, NodeEvent, Note, Send, Unreachable
@@ -22,6 +22,7 @@ from .plan import Plan, Seat
 
 NEVER = float("inf")
 _SETTLE = 2.5
+_SETTLE_TIMEOUT = 6.0  # the stacks that explain a timeout may have to be forced from a rank
 _LATECOMERS = 3.0  # after one host fails to prepare, the time that others get to add their own failures
 _REPLY = 5.0  # beyond an agent's own deadline, for its answer to arrive
 _FENCE_SLACK = m.GUARDIAN_SLACK + 1.0
@@ -136,7 +137,9 @@ class AttemptMachine:
             self._out.append(Note("failure" if self.cause.kind != "cancelled" else "cancel", self.cause.message))
         if self.cause and self.master:
             grace = duration(self._spec.grace)
-            self._out.append(Note("term", f"sent SIG{self._spec.stop_signal} to all ranks; KILL follows in {grace}"))
+            crashed = [o.rank for o in self.outcomes.values() if o.error and not o.abort and not o.exited]
+            whom = f"the ranks, leaving {name_ranks(crashed)} to finish writing" if crashed else "all ranks"
+            self._out.append(Note("term", f"sent SIG{self._spec.stop_signal} to {whom}; KILL follows in {grace}"))
         self._advance(now)
 
     def explain(self, cause: Cause, now: float) -> None:
@@ -241,10 +244,13 @@ class AttemptMachine:
         self.outcomes[outcome.rank] = earlier if earlier and outcome.told else outcome
         if failure.has_failed(outcome) or earlier:
             self._failures.setdefault(outcome.rank, outcome)
-            if not failure.read(outcome).victim:
+            if not (reading := failure.read(outcome)).victim:
                 self.stop(now)
             elif self.phase < Phase.SETTLE:
-                self.phase, self.deadline = Phase.SETTLE, now + _SETTLE
+                self.phase, self.deadline = (
+                    Phase.SETTLE,
+                    now + (_SETTLE_TIMEOUT if reading.nature == "timeout" else _SETTLE),
+                )
             self._most |= {group: seq for group, seq in outcome.issued.items() if seq > self._most.get(group, 0)}
         elif not outcome.told:
             self._least |= {group: seq for group, seq in outcome.issued.items() if seq < self._least.get(group, NEVER)}

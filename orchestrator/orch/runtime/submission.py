@@ -17,7 +17,7 @@ from orch.model.text import InputError, count, decode, size
 
 from .store import Home
 
-FORWARDED = ("MLFLOW*", "PYTHON*", "MV2*", "UCX*", "NCCL*", "TORCH_NCCL*", "GLOO*")
+FORWARDED = ("MLFLOW*", "PYTHON*", "MV2*", "UCX*", "NCCL*", "TORCH_NCCL*", "TORCH_FR_*", "GLOO*")
 _NEVER_FORWARDED = ("*_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ORCH_TOKEN", "ORCH_*_TOKEN")
 
 

@@ -75,7 +75,7 @@ class Watchdog:
         if isinstance(message, m.Outcome) and not message.told:
             if not message.seen:
                 self._unseen.add(message.rank)
-            if (message.error or message.abort) and failure.read(message).nature == "timeout":
+            if failure.has_failed(message) and failure.read(message).nature == "timeout":
                 self._timed_out[message.rank] = message
         elif isinstance(message, m.ProbeFailed) and self._first_time("probe failed"):
             why = f"no longer monitored: its probe failed, which is a fault in orch\n{message.traceback}"
@@ -206,7 +206,7 @@ class Watchdog:
 
     async def _explain_timeout(self) -> None:
         finding, evidence = self._proven(), self.watch.evidence
-        entries = await self._ask_stacks()
+        entries = await self._ask_stacks(last_resort=True)
         if finding:
             cause: Cause | None = deadlock.describe(finding, evidence, entries, self._plan.scene)
         else:
