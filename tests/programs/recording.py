@@ -11,13 +11,16 @@ kept, build, inside = {}, snapshot.build, watch.Watch._inside
 
 def save(**news):
     kept.update(news)
-    Path(f"recording.{os.environ['RANK']}").write_text(json.dumps(kept, default=list))
+    path = Path(f".recording.{os.environ['RANK']}")
+    path.write_text(json.dumps(kept, default=list))
+    path.rename(path.name[1:])  # the rank may be killed at any moment
 
 
 def building(trace, host):
     channels = [channel._replace(members=list(channel.members))._asdict() for channel in trace.reading.channels]
     # A healthy job moves on, so what counts is the last moment at which it was held up.
-    if host.still and (host.activity or trace.reading.unfinished or "reading" not in kept):
+    left = all(channel["closed"] for channel in channels) and not host.helpers
+    if host.still and (host.activity or trace.reading.unfinished or left or "reading" not in kept):
         save(reading=trace.reading._asdict() | {"channels": channels}, host=host._asdict())
     return build(trace, host)
 

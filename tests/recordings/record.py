@@ -1,11 +1,12 @@
 """Records what the probes read in real jobs on the simulated GPU, for tests/unit/test_recordings.py to replay.
 
-SIMGPU=folder PYTHONPATH=tests python tests/recordings/record.py
+SIMGPU=folder PYTHONPATH=tests python tests/recordings/record.py [NAME...]
 """
 
 import json
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -53,10 +54,9 @@ def record(name):
 version = subprocess.check_output(
     [gpu.simulator() / "bin/python", "-c", "import torch.version as v; print(v.__version__)"]
 )
+path = Path(__file__).with_name(f"torch-{version.decode().partition('+')[0]}.json")
+names, recordings = sys.argv[1:] or list(JOBS), json.loads(path.read_text()) if path.exists() else {}
 with ThreadPoolExecutor(3) as pool:
-    lines = [
-        f"{json.dumps(name)}:{json.dumps(found, separators=(',', ':'))}"
-        for name, found in zip(JOBS, pool.map(record, JOBS), strict=True)
-    ]
-text = re.sub(r'"/[^"]*/(site-packages|home|python3\.\d+)/', '"/', "{\n" + ",\n".join(lines) + "\n}\n")
-Path(__file__).with_name(f"torch-{version.decode().partition('+')[0]}.json").write_text(text)
+    recordings |= zip(names, pool.map(record, names), strict=True)
+lines = [f"{json.dumps(name)}:{json.dumps(found, separators=(',', ':'))}" for name, found in recordings.items()]
+path.write_text(re.sub(r'"/[^"]*/(site-packages|home|python3\.\d+)/', '"/', "{\n" + ",\n".join(lines) + "\n}\n"))
