@@ -9,7 +9,7 @@ from typing import Literal, Optional, TypedDict
 MasterProblem = Literal["", "refused", "invalid", "unreachable"]
 
 # How much orch can see of a rank. Only "full" allows a deadlock to be proven.
-Sight = Literal["unseen", "stacks", "full", "no_recorder", "recorder_off", "blocking_wait", "graphs"]
+Sight = Literal["unseen", "stacks", "full", "no_recorder", "recorder_off", "blocking_wait", "graphs", "other_world"]
 
 # What a thread's frames show. "sync" is a backward pass, a wait() or a read from the GPU; "leaving" is a destroy.
 Activity = Literal["", "collective", "p2p", "joining", "leaving", "sync", "exiting"]

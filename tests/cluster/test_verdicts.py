@@ -156,9 +156,18 @@ def test_worlds_of_their_own_at_localhost_are_no_conflict(site):
     code = f"""{GLOO}
 time.sleep(10 * (rank in (1, 2)))
 dist.init_process_group("gloo", "tcp://localhost:29511", rank=rank % 2, world_size=2)
-dist.barrier()
+for _ in range(30): dist.barrier(); time.sleep(0.3)
 dist.destroy_process_group()"""
     site.run(code)
+    assert "not given the job's RANK" in warnings(site, "unmonitored")[0]
+
+
+def test_a_mismatch_that_finishes_is_a_warning(site):
+    code = f"""{GLOO}dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(4, dtype=torch.int32 if last else torch.float32))
+dist.destroy_process_group()"""
+    site.run(code)
+    assert "4 float values on rank 0 and all_reduce of 4 int values on rank 1" in warnings(site, "mismatch")[0]
 
 
 def test_a_late_master_is_waited_for(site):

@@ -9,7 +9,6 @@ from . import frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
     from typing import Any, Literal
 
     from ..evidence import Error
@@ -19,12 +18,12 @@ _MOST_TEXT = 1 << 20
 _PARSERS = ("/argparse.py", "/optparse.py", "/click/core.py", "/typer/core.py", "/fire/core.py", "/tyro/_cli.py")
 
 
-def ended_script(error: BaseException, main: FrameType | None) -> bool:
+def ended_script(error: BaseException, main: int) -> bool:
     """Debuggers, consoles and pytest also set sys.last_value, while the script carries on."""
     outermost = error.__traceback__.tb_frame if error.__traceback__ else None
     if outermost is not None and (outermost.f_code.co_name not in frames.ENTRY or outermost.f_back is not None):
         return False
-    return (outermost is not None or isinstance(error, SyntaxError)) and frames.is_exiting(main)
+    return (outermost is not None or isinstance(error, SyntaxError)) and frames.is_exiting(frames.threads().get(main))
 
 
 def in_flight(thread: int) -> BaseException | None:

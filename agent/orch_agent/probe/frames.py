@@ -101,18 +101,6 @@ def _is_guarded(steps: list[tuple[Any, int]], offset: int) -> bool:
     return any(word in name for name in names for word in _RANK_WORDS)
 
 
-def called_name(frame: FrameType) -> str:
-    """The name in the call that the frame is making, if the call has no arguments. Source text cannot tell."""
-    import dis
-
-    done = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
-    calls = 0
-    while done and done[-1].opname in ("CALL", "PRECALL", "CALL_METHOD") and not done[-1].arg:
-        done.pop()
-        calls += 1
-    return str(done[-1].argval) if calls and done and done[-1].opname in ("LOAD_METHOD", "LOAD_ATTR") else ""
-
-
 def all_stacks(running: dict[int, FrameType], main: int) -> list[Thread]:
     threading: Any = sys.modules.get("threading")
     names = {ident: thread.name for ident, thread in list(getattr(threading, "_active", {}).items())}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dis
 import sys
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import frames
 
 if TYPE_CHECKING:
-    from types import FrameType
+    from types import CodeType, FrameType
 
     from ..evidence import Activity, Claim
 
@@ -97,8 +99,19 @@ def read(c10d: Any, top: FrameType | None, exiting: bool, idle: bool) -> Host:
     if path.startswith(frames.STANDARD) and "-packages/" not in path:
         return Host()
     in_framework = not idle and any(part in path for part in _FRAMEWORKS)
-    waits = path.endswith(_SYNCING) or in_framework or frames.called_name(top) in _READS
+    waits = path.endswith(_SYNCING) or in_framework or _called_name(top.f_code, top.f_lasti) in _READS
     return Host(activity="sync" if waits else "", spinning=not idle)
+
+
+@lru_cache(16)
+def _called_name(code: CodeType, offset: int) -> str:
+    """The name in the call that is being made, if the call has no arguments. Source text cannot tell."""
+    done = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    calls = 0
+    while done and done[-1].opname in ("CALL", "PRECALL", "CALL_METHOD") and not done[-1].arg:
+        done.pop()
+        calls += 1
+    return str(done[-1].argval) if calls and done and done[-1].opname in ("LOAD_METHOD", "LOAD_ATTR") else ""
 
 
 def own_handles(top: FrameType | None) -> int:

@@ -45,33 +45,40 @@ class Observer:
 
     def check_membership(self, rank: int, world: int, exiting: bool) -> bool:
         if self._c10d.is_initialized():
-            was, self.member = self.member, (self._c10d.get_rank(), self._c10d.get_world_size()) == (rank, world)
-            if was and not self.member:  # it has made another world, whose ranks are not the job's
-                self._groups, self._missed, self._status, self._trace = groups.Groups(self._c10d), set(), {}, None
-        elif not self.member and (exiting or getattr(self._c10d, "_default_pg_init_method", None)):
+            member = (self._c10d.get_rank(), self._c10d.get_world_size()) == (rank, world)
+            if member != self.member:  # what is known of an earlier world does not hold for this one
+                self._groups, self._missed, self._trace = groups.Groups(self._c10d), set(), None
+            self.member = member
+        elif not self.member and not self._groups.channels and (exiting or self._has_joined()):
             # A script can open and close its groups between two looks.
             existing = (name for name, recorder in RECORDERS.items() if recorder.exists(self._native))
             self._missed = {name for name in existing if self._read(name, "status")}
             self.member = bool(self._missed)
         return self.member
 
+    def _has_joined(self) -> bool:
+        return bool(getattr(self._c10d, "_default_pg_init_method", None))
+
     def allow_device_queries(self) -> None:
         """Until a call finishes."""
         self._may_query_device, self._trace = True, None
 
-    def look(self, running: dict[int, FrameType], now: float) -> Progress:
+    def look(self, now: float) -> Progress:
+        self._count(now)
+        # Holding the frame of a function that then returns would keep its tensors alive, so a busy rank's are not read.
+        moved = self._motion.moved(now)
+        running = {} if moved else frames.threads()
         top, others = host.split(running, self._main)
         place = top and (top.f_code, top.f_lasti)
-        moved = self._motion.moved(now) or place != self._place
+        moved |= self._place is not None and place != self._place
         self._place = place
-        self._count(now)
         if moved:
             self._moved = now
         if now - self._issued >= _QUIET and any(name != "gloo" for name in self._backends()):
             self._graphs.look()
         sight = self._sight()
-        # What is not counted or recorded can be seen only as a host that keeps running.
-        self._moves += moved and (sight == "graphs" or (sight != "full" and self._backends() - {"gloo"} != set()))
+        # On a GPU, what is not recorded may not be counted either, and shows only as a host that keeps running.
+        self._moves += moved and sight not in ("full", "stacks") and bool(self._backends() - {"gloo"})
         still = now - max(self._moved, self._issued) >= _QUIET
         found = host.Host()
         if still:
@@ -92,7 +99,9 @@ class Observer:
 
     def issued(self) -> dict[str, int]:
         """The groups' own counts, which need no recorder."""
-        return {key: channel.issued for key, channel in self._groups.channels.items() if not channel.closed}
+        return {
+            key: channel.issued for key, channel in self._groups.channels.items() if self.member and not channel.closed
+        }
 
     def evaluating(self) -> bool:
         return bool(self.snapshot and self.snapshot["wait"]) and census.evaluating()
@@ -108,7 +117,7 @@ class Observer:
 
     def survey(self, window: int, now: float) -> dict[str, object] | None:
         """The arrivals, unless `sampler` has first to watch for them."""
-        backends = {name for name in self._backends() if self._sight_of(name) == "full"}
+        backends = {name for name in self._backends() if self.member and self._sight_of(name) == "full"}
         if any(RECORDERS[name].queries_device for name in backends):
             self.sampler = self.sampler or arrivals.Sampler(window, now)
             return None
@@ -133,9 +142,9 @@ class Observer:
         return "no_recorder" if backend in self._broken else groups.sight(backend, self._native)
 
     def _sight(self) -> Sight:
-        if not self.member:
-            return "stacks"
         channels = self._groups.channels.values()
+        if not self.member:
+            return "other_world" if any(len(channel.members) > 1 for channel in channels) else "stacks"
         used = sorted({c.backend for c in channels if c.issued or c.backend not in RECORDERS}, reverse=True)
         return next((sight for sight in map(self._sight_of, used or self._backends()) if sight != "full"), "full")
 
@@ -154,8 +163,6 @@ class Observer:
         return found.activity not in ("", "exiting") and (found.activity != "sync" or on_gpu or not found.spinning)
 
     def _count(self, now: float) -> None:
-        if not self.member:
-            return
         self._groups.look()
         status: dict[str, tuple[int, int]] = {}
         for backend in self._backends():
@@ -171,8 +178,8 @@ class Observer:
         self._status, self._counts = status, counts
 
     def _take_trace(self, may_query_device: bool) -> snapshot.Trace:
-        channels = [c for c in self._groups.channels.values() if self._sight_of(c.backend) == "full"]
-        visible = {name for name in self._backends() if self._sight_of(name) == "full"}
+        visible = {name for name in self._backends() if self.member and self._sight_of(name) == "full"}
+        channels = [channel for channel in self._groups.channels.values() if channel.backend in visible]
         allowed = {name for name in visible if may_query_device or not RECORDERS[name].queries_device}
         entries = {backend: self._read(backend, "dump") or [] for backend in allowed}
         channels = [channel for channel in channels if channel.backend not in self._broken]
@@ -196,7 +203,9 @@ class Observer:
             # A dump holds the GIL for 20 ms, so it is kept for as long as it holds.
             self._trace, self._traced = self._take_trace(self._may_query_device or over), now
         issuers = self._trace.threads
-        helpers = any(str(ident) in issuers or host.might_communicate(frame) for ident, frame in others.items())
+        helpers = not found.still or any(
+            str(ident) in issuers or host.might_communicate(frame) for ident, frame in others.items()
+        )
         view = snapshot.build(self._trace, found._replace(helpers=helpers))
         if found.activity not in ("", "exiting") or view["wait"]:
             view["claim"] = host.claim(self._c10d, top)

@@ -10,21 +10,20 @@ import time
 
 from . import errors, exits, frames
 from .connection import Connection
+from .crashes import Crashes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
+    from collections.abc import Callable
     from typing import Any
 
     from ..evidence import Error, Inside, Progress, Snapshot
-    from .motion import Motion
     from .observer import Observer
 
 signals: Any = __import__("_signal")
 
 _POLL, _POLL_WHILE_MOVING = 0.25, 0.5  # each look takes the GIL, which costs only a script that is getting somewhere
-_HANDLING = 0.5  # how long an exception must stay in flight before it is worth a look
-_STUCK = 2.0
+_WORKER_POLL = 60.0  # a DataLoader worker only answers questions
 _MOST_MISREADS = 20
 _DISTRIBUTED = "torch.distributed.distributed_c10d"
 _LOADER = "torch.utils.data._utils.worker"
@@ -47,11 +46,9 @@ class Watch:
         self._lock = _thread.allocate_lock()
         self._connection: Connection | None = None
         self._observer: Observer | None = None
-        self._running = self._finished = self._crashed = self._stuck = self._worker = False
-        self._handled: tuple[object, float] = None, 0.0
-        self._error: Error | None = None
-        self._motion: Motion | None = None
-        self._moved = 0.0
+        self._running = self._finished = self._said_ended = self._worker = False
+        self._crashes = Crashes(self._main, self._started)
+        self._reported: tuple[Error | None, bool] = None, False
         self._progress: Progress | None = None
         self._snapshot: Snapshot | None = None
         self._pause = _POLL
@@ -65,14 +62,11 @@ class Watch:
         if self._connection is None or not self._connection.intact:
             self._disconnect()
             self._connection = Connection(self._name, "" if self._worker else f"{self._folder}/dump.{self._pid}")
-            self._progress = self._snapshot = None
+            self._progress, self._snapshot, self._reported = None, None, (None, False)
         role = "worker" if self._worker else "member" if self._member else "python"
         self._send("hello", {"rank": self._rank, "role": role, "dump": self._connection.dump_descriptor})
         if not self._worker:
             self._send_settings()
-        if self._error:
-            self._send("error", self._error)
-            self._send("stuck", self._stuck)
 
     def _send_settings(self) -> None:
         """A wrapper or the script itself may have set secrets, or how torch treats NCCL's errors."""
@@ -130,24 +124,29 @@ class Watch:
         try:
             while True:
                 modules = len(sys.modules)  # counted here, so that our own imports are left out
-                sampling = self._observer if self._observer and self._observer.sampler else None
-                pause = sampling.sampler.pause if sampling and sampling.sampler else 5 if self._worker else self._pause
-                questions = self._connection.receive(pause) if self._connection else time.sleep(pause) or []  # type: ignore[func-returns-value]
+                sampler = self._observer.sampler if self._observer else None
+                questions = self._wait(sampler.pause if sampler else _WORKER_POLL if self._worker else self._pause)
                 with self._lock:
                     if self._finished:
                         return
                     now = time.monotonic()
                     if len(sys.modules) != modules and not self._worker:
                         self._send("importing", None)
-                    if sampling and (arrivals := sampling.sample(now)):
+                    if sampler and self._observer and (arrivals := self._observer.sample(now)):
                         self._send("arrivals", arrivals)
-                    if not self._worker and (not sampling or now - looked >= self._pause):
+                    if not self._worker and (not sampler or now - looked >= self._pause):
                         looked = now
                         self._look(now)
                     for line in questions:
                         self._answer(*line.split())
         except BaseException as error:
             self._give_up(error)
+
+    def _wait(self, seconds: float) -> list[str]:
+        if self._connection:
+            return self._connection.receive(seconds)
+        time.sleep(seconds)
+        return []
 
     def _give_up(self, error: BaseException) -> None:
         try:
@@ -164,8 +163,9 @@ class Watch:
             self._worker = True
             self.connect()
             return
-        running = frames.threads()
-        self._look_for_errors(running.get(self._main), now)
+        if self._connection:
+            self._crashes.look(now, waiting=bool(self._progress and self._progress["waiting"]))
+            self._report_errors()
         observer = self._observer or self._find_torch(now)
         if observer is None:
             return
@@ -173,7 +173,9 @@ class Watch:
             was_member = observer.member
             if observer.check_membership(self._rank, self._world, exiting) and not was_member:
                 self.connect()
-            progress = observer.look(running, now)
+            if not self._connection:
+                return
+            progress = observer.look(now)
         except (LookupError, RuntimeError, ValueError):
             # The script may have made or destroyed a group while we read it, but not at every look.
             self._misreads += 1
@@ -217,78 +219,45 @@ class Watch:
             "evaluating": bool(observer and observer.evaluating()),
         }
 
-    def _look_for_errors(self, main: FrameType | None, now: float) -> None:
-        if self._crashed or not self._connection or sys.flags.inspect:
-            return
-        # Python sets sys.last_value before it calls sys.excepthook, so this works whoever has replaced the hook.
-        error = getattr(sys, "last_value", None)
-        if error is not None and errors.ended_script(error, main):
-            self._crash(error)
-            return
-        error = errors.in_flight(self._main) if main else None
-        if error is None or main is None or not errors.exit_status(error):
-            if self._error and not frames.is_exiting(main):
-                self._set_error(None)
-            self._handled = None, now
-            return
-        handler = error.__traceback__ and error.__traceback__.tb_frame
-        place = id(error), type(error), handler and handler.f_lineno
-        if place != self._handled[0]:
-            if self._error and self._handled[0] and place[:2] != self._handled[0][:2]:  # type: ignore[index]
-                self._set_error(None)
-            self._handled = place, now
-        elif now - self._handled[1] >= _HANDLING:
-            from . import motion, unwinding
+    def _report_errors(self) -> None:
+        crashes = self._crashes
+        ending = crashes.ended and not self._said_ended
+        if crashes.error != self._reported[0] or ending:
+            self._send_settings()
+            self._send("error", crashes.error)
+        if (crashes.error, crashes.stuck) != self._reported or ending:
+            self._send("stuck", crashes.stuck)
+        if ending:
+            self._send_last_words()
+        self._reported, self._said_ended = (crashes.error, crashes.stuck), crashes.ended
 
-            self._handled = place, float("inf")
-            self._set_error(errors.describe(error, unwinding.state(error, main, self._started)))
-            self._motion = self._motion or motion.Motion(self._main)
-        if self._error and self._motion:
-            # A clean-up that is getting somewhere is left to finish. One that waits for peers is judged with them.
-            self._moved = now if self._motion.moved(now) else self._moved
-            self._set_stuck(now - self._moved >= _STUCK and not (self._progress and self._progress["waiting"]))
-
-    def _set_error(self, error: Error | None) -> None:
-        self._error, self._stuck = error, False
-        self._send_settings()
-        self._send("error", error)
-
-    def _crash(self, error: BaseException, caller: str = "") -> None:
-        self._crashed = True
-        self._set_error(errors.describe(error, "crashed", caller))
-        self._set_stuck(True)
-        if self._observer and self._member:
+    def _send_last_words(self) -> None:
+        if self._observer and self._observer.member:
             self._send("last", self._observer.last_words(time.monotonic()))
 
-    def _set_stuck(self, stuck: bool) -> None:
-        if stuck != self._stuck:
-            self._stuck = stuck
-            self._send("stuck", stuck)
+    def _exit_requested(self, request: SystemExit, caller: str) -> None:
+        """When a sys.exit has reached the top."""
 
-    def _exit_requested(self, error: SystemExit, caller: str) -> None:
-        """On the main thread, when a sys.exit has reached the top."""
-        if self._connection and not self._crashed and self._lock.acquire(timeout=2):
-            try:
-                if errors.exit_status(error):
-                    self._crash(error, caller)
-                elif self._error:
-                    self._set_error(None)
-            except BaseException as fault:
-                self._give_up(fault)
-            finally:
-                self._lock.release()
+        def report() -> None:
+            self._crashes.exit(request, caller)
+            self._report_errors()
+
+        if self._connection:
+            self._on_main_thread(report)
 
     def _at_exit(self) -> None:
-        if not self._running or self._worker or not self._lock.acquire(timeout=2):
-            return
-        try:
+        def report() -> None:
             self._finished = True  # the thread must not be inside torch while the interpreter is torn down
             self._look(time.monotonic(), exiting=True)
-            if self._error and not self._crashed:
-                self._set_error(None)
-            if self._observer and self._member:
-                self._send("last", self._observer.last_words(time.monotonic()))
-        except BaseException as error:
-            self._give_up(error)
-        finally:
-            self._lock.release()
+            self._send_last_words()
+
+        self._on_main_thread(report)
+
+    def _on_main_thread(self, work: Callable[[], None]) -> None:
+        if self._running and not self._worker and self._lock.acquire(timeout=2):
+            try:
+                work()
+            except BaseException as error:
+                self._give_up(error)
+            finally:
+                self._lock.release()

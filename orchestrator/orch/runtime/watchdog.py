@@ -32,6 +32,7 @@ _BLIND: dict[Sight, str] = {
     "no_recorder": f"{_NO_PROOFS}: this torch has no usable flight recorder for the backend",
     "recorder_off": f"{_NO_PROOFS}: TORCH_FR_BUFFER_SIZE or TORCH_NCCL_TRACE_BUFFER_SIZE turns the flight recorder off",
     "blocking_wait": f"{_NO_PROOFS}: with TORCH_NCCL_BLOCKING_WAIT the flight recorder does not see calls finish",
+    "other_world": f"{_NO_PROOFS}: init_process_group was not given the job's RANK and WORLD_SIZE",
     "graphs": f"{_NO_PROOFS} on NCCL: the flight recorder does not see the replays of CUDA graphs",
 }
 _HIDDEN = "running torch processes that orch cannot see into; hang.kill_after does not apply while they use the CPU"
