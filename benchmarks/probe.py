@@ -14,7 +14,7 @@ TRAINING = """
 import gc, random
 threads = [task for task in os.listdir("/proc/self/task") if int(task) != os.getpid()]  # before torch makes its own
 def spent(): return sum(int(Path(f"/proc/self/task/{task}/schedstat").read_text().split()[0]) for task in threads) / 1e9
-(lock,) = (thing._lock for thing in gc.get_objects() if type(thing).__module__ == "_orch_probe.watch")
+(lock,) = (thing._lock for thing in gc.get_objects() if type(thing).__module__ == "_orch_probe.reporter")
 import torch, torch.distributed as dist
 torch.set_num_threads(1)
 dist.init_process_group("gloo")

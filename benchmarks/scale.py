@@ -12,19 +12,18 @@ import time
 from pathlib import Path
 
 from orch.cli.main import tune_collector
-from orch.core import hosts
-from orch.core.spec import JobSpec
-from orch.runtime import submission
+from orch.inputs import hostfile, submission
+from orch.model.spec import JobSpec
 from orch.runtime.runner import Runner
-from orch.runtime.store import Home
+from orch.store.home import Home
 from orch.transport.channel import Channel
-from orch_agent import messages as m
-from orch_agent import wire
+from orch_agent.protocol import messages as m
+from orch_agent.protocol import wire
 from tests.lab import recordings
 
 RECORDING = recordings.load("2.16.0", "ddp-uneven")
 VIEWS, STACKS = recordings.views(RECORDING), recordings.stacks(RECORDING)  # rank 1 is the one that is short of batches
-PULSE = {"sight": "full", "collectives": 9, "moves": 9, "unfinished": True, "master": ""}
+PULSE = {"visibility": "full", "collectives": 9, "moves": 9, "unfinished": True, "master": ""}
 FRAMES = "Traceback (most recent call last):\n" + '  File "train.py", line 9, in step\n    step()\n' * 10
 
 
@@ -98,7 +97,7 @@ async def drive(size, trouble):
     baseline = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with tempfile.TemporaryDirectory() as folder:
         began = time.monotonic()
-        launch = submission.resolve(JobSpec(script="train.py"), hosts.parse(f"n[1-{size}] slots=8", "").hosts, {})
+        launch = submission.resolve(JobSpec(script="train.py"), hostfile.parse(f"n[1-{size}] slots=8", "").hosts, {})
         home = Home(Path(folder))
         home.create()
         home.job(launch.id).create()

@@ -18,12 +18,13 @@ class Bundle:
 
     def __init__(self, modules: dict[str, str | bytes]) -> None:
         self.modules = modules
+        self._packages = {name.rpartition(".")[0] for name in modules}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name not in self.modules:
             return None
         spec_type: Any = type(sys.__spec__)  # importlib.machinery.ModuleSpec, without the import
-        return spec_type(name, self, is_package="." not in name)
+        return spec_type(name, self, is_package=name in self._packages)
 
     def create_module(self, spec: object) -> None:
         return None
@@ -41,6 +42,11 @@ class Bundle:
 def main(modules: dict[str, str | bytes], files: dict[str, bytes]) -> None:
     gc.set_threshold(20_000)  # or the imports below would spend their time collecting nothing
     sys.meta_path.insert(0, Bundle(modules))
-    from orch_agent import link
+    from orch_agent.link import relay
 
-    os._exit(link.main(files))
+    def load_guardian() -> relay.Guardian:
+        from orch_agent import guardian
+
+        return lambda attach, listener: guardian.main(attach, listener, files)
+
+    os._exit(relay.main(load_guardian))

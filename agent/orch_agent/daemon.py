@@ -10,16 +10,16 @@ import struct
 import time
 from contextlib import suppress
 
-from . import messages as m
-from . import ownership, procs, reaper, signalling
-from .children import Children
-from .launch import Launcher
+from .contain import ownership, procs, reaper, signalling
+from .contain.children import Children
+from .contain.lease import Lease
+from .contain.resume import TURN, ResumeTimer
+from .launch.launcher import Launcher
+from .link.uplink import Uplink
 from .loop import Loop
-from .machine import Life
-from .monitor import Monitor
-from .ranks import Ranks
-from .uplink import Uplink
-from .waker import TURN, Waker
+from .observe.probeserver import ProbeServer
+from .observe.ranks import Ranks
+from .protocol import messages as m
 
 _ABSENT = 3.0  # seconds of silence after which ranks no longer wait for the coordinator to take their output
 _GATHER = 0.004  # a pause after a small read, so that unbuffered ranks cost one frame per batch and not per line
@@ -40,16 +40,16 @@ class Agent:
         self._drained = self._killed = False
         stop_signal = signal.Signals["SIG" + attach.stop_signal]
         self._graceful = signalling.GracefulStop(stop_signal)
-        self._life = Life(self._now, attach.lease, attach.grace)
-        self._waker = Waker()
+        self._lease = Lease(self._now, attach.lease, attach.grace)
+        self._resume_timer = ResumeTimer()
         self._loop = loop = Loop()
         self._children = Children(loop)
         self._uplink = Uplink(loop, listener, attach.attempt, self._obey, self._link_closed)
         name = ownership.socket_name(attach.tag)[1:] + "-probe"
-        self._monitor = Monitor(loop, name, self._uplink.send, lambda: self._life.stopping)
-        self._ranks = Ranks(loop, self._life, self._monitor, stop_signal, self._state)
+        self._probe_server = ProbeServer(loop, name, self._uplink.send, lambda: self._lease.stopping)
+        self._ranks = Ranks(loop, self._lease, self._probe_server, stop_signal, self._state)
         self._launcher = Launcher(
-            loop, self._children, self._ranks, self._monitor, attach.tag, probe_files, self._state
+            loop, self._children, self._ranks, self._probe_server, attach.tag, probe_files, self._state
         )
         guardian.setblocking(False)
         procs.signal_on_activity(guardian.fileno(), os.getpid(), signal.SIGCONT)  # so that one of us is always awake
@@ -63,7 +63,7 @@ class Agent:
 
     def run(self) -> None:
         try:
-            while not (self._empty and self._life.may_exit(self._now)):
+            while not (self._empty and self._lease.may_exit(self._now)):
                 self._turn()
         except Exception as error:
             self._uplink.send(m.Stopping(f"its agent failed with {error!r}"))
@@ -78,32 +78,32 @@ class Agent:
 
     def _turn(self) -> None:
         # By the end of the lease, since a restart is fenced on it even if the guardian has died.
-        self._waker.set(max(self._life.lease_end - time.monotonic(), TURN) + 0.5)
+        self._resume_timer.set(max(self._lease.end - time.monotonic(), TURN) + 0.5)
         read_before = self._ranks.bytes_read
         ready = self._loop.wait(self._next_deadline() - time.monotonic())
         self._now = time.monotonic()
         # Before reading, so that an agent that was frozen cannot act on orders from before its lease ended.
-        if self._life.expired(self._now):
+        if self._lease.expired(self._now):
             self._stop(f"it did not hear from the coordinator for {self._attach.lease:g} s and stopped its ranks")
         self._loop.dispatch(ready)
         nothing_left = self._children.collect()
         self._ranks.report_lingering(self._now)
-        self._monitor.answer_stacks(self._ranks.running, self._now)
-        if self._life.stopping and not self._empty:
+        self._probe_server.answer_stacks(self._ranks.running, self._now)
+        if self._lease.stopping and not self._empty:
             self._escalate(nothing_left)
-        if self._now >= self._next_beat or self._monitor.news:
+        if self._now >= self._next_beat or self._probe_server.news:
             self._beat()
         self._send_output()
-        if 0 < self._ranks.bytes_read - read_before < 32 << 10 and not self._life.stopping:
+        if 0 < self._ranks.bytes_read - read_before < 32 << 10 and not self._lease.stopping:
             time.sleep(_GATHER)
 
     def _next_deadline(self) -> float:
         deadline = self._next_beat
-        if not self._life.expired(self._now):
-            deadline = min(deadline, self._life.lease_end)
-        if self._life.stopping and not self._empty:
+        if not self._lease.expired(self._now):
+            deadline = min(deadline, self._lease.end)
+        if self._lease.stopping and not self._empty:
             deadline = min(deadline, self._next_round)
-        if self._monitor.busy or self._ranks.is_deciding(self._now):
+        if self._probe_server.busy or self._ranks.is_deciding(self._now):
             deadline = min(deadline, self._now + 0.1)
         return deadline
 
@@ -112,28 +112,28 @@ class Agent:
         if isinstance(order, m.Attach):
             self._restate(order.received)
         elif isinstance(order, m.Lease):
-            self._life.renew(order.echo, order.seconds, self._now)
+            self._lease.renew(order.echo, order.seconds, self._now)
             with suppress(OSError):
-                self._guardian.send(struct.pack("d", self._life.lease_end))
+                self._guardian.send(struct.pack("d", self._lease.end))
         elif isinstance(order, m.Credit):
             self._ranks.backlog.credit(order.seq)
         elif isinstance(order, (m.Stop, m.Kill, m.Release)):
             self._stop("")
-            self._life.released |= isinstance(order, m.Release)
+            self._lease.released |= isinstance(order, m.Release)
             if isinstance(order, m.Kill):
-                self._life.kill(self._now)
+                self._lease.kill(self._now)
                 self._next_round = 0
         elif isinstance(order, m.Signal):
             table = procs.table()
             for rank, pid in self._ranks.running.items():
-                for process in signalling.principals(table, pid, self._monitor.pid(rank))[0]:
+                for process in signalling.principals(table, pid, self._probe_server.pid(rank))[0]:
                     procs.send(process.pid, signal.Signals["SIG" + order.name])
         elif isinstance(order, m.AskStacks):
-            self._monitor.ask_stacks(order, self._now)
+            self._probe_server.ask_stacks(order, self._now)
         elif isinstance(order, m.AskArrivals):
-            self._monitor.ask("arrivals", order.window)
+            self._probe_server.ask("arrivals", order.window)
         elif isinstance(order, m.AskTrace):
-            self._monitor.ask("trace", ranks=order.ranks)
+            self._probe_server.ask("trace", ranks=order.ranks)
         else:
             self._launcher.obey(order)
 
@@ -144,7 +144,7 @@ class Agent:
 
     def _restate(self, received: int) -> None:
         self._beat()
-        for message in (*self._facts.values(), *self._monitor.snapshots(), *self._ranks.backlog.after(received)):
+        for message in (*self._facts.values(), *self._probe_server.snapshots(), *self._ranks.backlog.after(received)):
             self._uplink.send(message)
         self._drained = False
 
@@ -152,7 +152,7 @@ class Agent:
         self._heard = 0
         if self._attach.attached:
             self._stop("its connection closed")
-            self._life.released = True
+            self._lease.released = True
 
     def _guardian_died(self) -> None:
         self._loop.forget(self._guardian.fileno())
@@ -165,13 +165,13 @@ class Agent:
 
     def _stop(self, reason: str, number: int = 0) -> None:
         """Also called from signal handlers, so it only sets the deadline and leaves the rest to the loop."""
-        if self._life.stopping:
+        if self._lease.stopping:
             return
         if not reason:
             # What had already happened was not our doing.
             self._children.collect()
-            self._monitor.catch_up()
-        self._life.stop(time.monotonic())
+            self._probe_server.catch_up()
+        self._lease.stop(time.monotonic())
         self._launcher.abandon()
         if reason:
             self._loop.call(lambda: self._state(m.Stopping(reason, bool(number), number)))
@@ -181,33 +181,35 @@ class Agent:
         if not nothing_left:
             if self._now < self._next_round:
                 return
-            if self._now < self._life.kill_at:
-                probed = {pid: self._monitor.pid(rank) for rank, pid in self._ranks.started.items()}
+            if self._now < self._lease.kill_at:
+                probed = {pid: self._probe_server.pid(rank) for rank, pid in self._ranks.started.items()}
                 self._graceful.advance(probed, spared=self._ranks.finishing())
                 self._pause = min(self._pause * 2, 0.1)
-                self._next_round = min(time.monotonic() + self._pause, self._life.kill_at)
+                self._next_round = min(time.monotonic() + self._pause, self._lease.kill_at)
                 return
             unkillable = reaper.kill_descendants()
             self._killed |= bool(unkillable or self._ranks.running)
-            self._next_round = time.monotonic() + (0.001 if self._now - self._life.kill_at < 1 else 0.02)
-            if not self._life.gives_up(self._now):
+            self._next_round = time.monotonic() + (0.001 if self._now - self._lease.kill_at < 1 else 0.02)
+            if not self._lease.gives_up(self._now):
                 return
             unkillable = unkillable or ([] if self._children.collect() else [os.getpid()])  # or a stuck thread of ours
         self._ranks.close_output()
         self._state(m.Empty(sorted(unkillable), self._killed))
 
     def _beat(self) -> None:
-        running, self._monitor.news = self._ranks.running, False
-        pulses = [self._monitor.pulse(rank, pid, self._now) for rank, pid in running.items()]
-        self._next_beat = self._now + self._life.beat_interval(
+        running, self._probe_server.news = self._ranks.running, False
+        pulses = [self._probe_server.pulse(rank, pid, self._now) for rank, pid in running.items()]
+        self._next_beat = self._now + self._lease.beat_interval(
             any(pulse["snapshot"] and pulse["waiting"] for pulse in pulses)
         )
         self._ranks.oom.evidence(self._now)
         if self._uplink.connected:
-            usage = self._launcher.usage.sample({self._monitor.pid(r) or pid for r, pid in running.items()}, self._now)
+            usage = self._launcher.usage.sample(
+                {self._probe_server.pid(r) or pid for r, pid in running.items()}, self._now
+            )
             wrote, self._reported_bytes = self._ranks.bytes_read > self._reported_bytes, self._ranks.bytes_read
-            importing, self._monitor.importing = self._monitor.importing, False
-            lease = self._life.lease_end - self._now
+            importing, self._probe_server.importing = self._probe_server.importing, False
+            lease = self._lease.end - self._now
             self._uplink.send(m.Beat(self._now, time.time(), pulses, usage, wrote, lease, importing))
 
     def _send_output(self) -> None:

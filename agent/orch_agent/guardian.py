@@ -10,9 +10,10 @@ import struct
 import time
 from contextlib import suppress
 
-from . import daemon, ownership, procs, reaper
-from .messages import GUARDIAN_SLACK, KILL_WAIT, Attach
-from .waker import TURN, Waker
+from . import daemon
+from .contain import ownership, procs, reaper
+from .contain.resume import TURN, ResumeTimer
+from .protocol.messages import GUARDIAN_SLACK, KILL_WAIT, Attach
 
 
 def main(attach: Attach, listener: socket.socket, probe_files: dict[str, bytes]) -> None:
@@ -55,9 +56,9 @@ def _watch(agent: int, channel: socket.socket, attach: Attach) -> None:
     """Return when the agent has gone, or has had every chance to."""
     procs.signal_on_activity(channel.fileno(), os.getpid(), signal.SIGCONT)  # a stopped guardian wakes itself
     lease_end = time.monotonic() + attach.lease
-    waker = Waker()
+    resume_timer = ResumeTimer()
     while True:
-        waker.set()
+        resume_timer.set()
         overdue = time.monotonic() - lease_end
         if select.select([channel], [], [], min(max(0.2 - overdue, 0.1), TURN))[0]:
             data = b""

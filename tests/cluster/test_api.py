@@ -5,11 +5,12 @@ import re
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import TypeAdapter
 
 from lab.cluster import wait_for
 from lab.server import CONTROL, READ, Server, in_network
 from lab.site import PROGRAMS
-from orch.web import models
+from orch.model.report import Report
 
 OPEN = ("/healthz", "/openapi.json", "/")
 
@@ -52,7 +53,7 @@ def test_reports_pages_logs_events_and_metrics(site):
     live[1].said("ranks running")
     site.go()
     report = server.wait(job)
-    assert models.Report.model_validate(report).model_dump() == report == site.stored(job)
+    assert TypeAdapter(Report).validate_python(report) == report == site.stored(job)
     assert live[0].finish(0).out.count("line") == 200 and "event: end" in live[1].finish(0).out
 
     text, offset = "", "0"

@@ -317,7 +317,7 @@ def test_a_python_that_is_stopped_as_it_starts_is_resumed(site, shell):
     site.job("check_in(); wait_for()")
     command = site.submit(env={"ORCH_AGENT_PYTHON": str(python)})
     site.wait_started()
-    assert "ORCH_MINDER" not in site.records()[0]["env"]
+    assert "ORCH_RESUMER" not in site.records()[0]["env"]
     assert not site.left(*site.nodes, ignore=["orch-link", "job.py"])
     site.go()
     command.finish(0)

@@ -3,12 +3,12 @@
 import asyncio
 from pathlib import Path
 
-from orch.core import hosts
-from orch.core.pool import Request
-from orch.core.spec import JobSpec, Notify
+from orch.inputs import hostfile
+from orch.machines.pool import Request
+from orch.model.spec import JobSpec, Notify
 from orch.runtime import sockets
 from orch.runtime.service import Service
-from orch.runtime.store import Home
+from orch.store.home import Home
 from orch.transport.channel import DialError
 from orch.web import access, app
 
@@ -27,7 +27,7 @@ class Inert(Service):
 async def main():
     home = Home(Path("inert"))
     home.create()
-    service = Inert(home, hosts.parse("a slots=2\nb slots=2", "pool").hosts, print, dial=nowhere)
+    service = Inert(home, hostfile.parse("a slots=2\nb slots=2", "pool").hosts, print, dial=nowhere)
     server = app.Server(app.create(service, access.Tokens("control-token", "read")), sockets.listen_tcp(":8470", False))
     report = await service.submit(JobSpec(script="x.py"), Request(nodes=1), {}, None)
     print("ready", report["id"], flush=True)

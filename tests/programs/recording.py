@@ -4,9 +4,9 @@ import json
 import os
 from pathlib import Path
 
-from _orch_probe import snapshot, watch
+from _orch_probe import reporter, snapshot
 
-kept, build, inside = {}, snapshot.build, watch.Watch._inside
+kept, build, inside = {}, snapshot.build, reporter.Reporter._inside
 
 
 def save(**news):
@@ -30,4 +30,4 @@ def answering(self):
     return kept["inside"]
 
 
-snapshot.build, watch.Watch._inside = building, answering
+snapshot.build, reporter.Reporter._inside = building, answering

@@ -3,30 +3,31 @@
 import signal
 import socket
 
-from orch_agent import messages as m
-from orch_agent import output, wire
+from orch_agent.contain.lease import Lease
+from orch_agent.link.uplink import Uplink
 from orch_agent.loop import Loop
-from orch_agent.machine import Life
-from orch_agent.uplink import Uplink
+from orch_agent.observe import output
+from orch_agent.protocol import messages as m
+from orch_agent.protocol import wire
 
 
 def test_grace_counts_from_the_expiry_and_an_expired_lease_never_revives():
-    life = Life(0, lease=10, grace=3)
-    life.renew(echo=4, seconds=10, now=9)
-    assert life.lease_end == 14
-    life.renew(echo=20, seconds=10, now=20)
-    assert life.expired(20)
-    life.stop(20)
-    assert life.kill_at == 17
+    lease = Lease(0, seconds=10, grace=3)
+    lease.renew(echo=4, seconds=10, now=9)
+    assert lease.end == 14
+    lease.renew(echo=20, seconds=10, now=20)
+    assert lease.expired(20)
+    lease.stop(20)
+    assert lease.kill_at == 17
 
 
 def test_old_answers_do_not_shorten_a_suspended_launchers_lease():
-    life = Life(0, lease=10, grace=3)
-    life.renew(echo=-1, seconds=1000, now=1)
-    life.renew(echo=2, seconds=10, now=500)
-    assert life.lease_end == 1001
-    life.renew(echo=500, seconds=10, now=500.1)
-    assert life.lease_end == 510
+    lease = Lease(0, seconds=10, grace=3)
+    lease.renew(echo=-1, seconds=1000, now=1)
+    lease.renew(echo=2, seconds=10, now=500)
+    assert lease.end == 1001
+    lease.renew(echo=500, seconds=10, now=500.1)
+    assert lease.end == 510
 
 
 def test_output_waits_for_credit_and_is_sent_again_until_it_has_it():

@@ -2,13 +2,13 @@ import itertools
 
 import pytest
 
-from orch.core import restart
-from orch.core.hosts import Host
-from orch.core.spec import Restart
 from orch.diagnose import blame, failure, straggler
-from orch.diagnose.scene import Scene
+from orch.machines import restart
 from orch.model.cause import Cause
-from orch_agent.messages import Outcome
+from orch.model.hosts import Host
+from orch.model.scene import Scene
+from orch.model.spec import Restart
+from orch_agent.protocol.messages import Outcome
 
 HOSTS = {0: "n1", 1: "n1", 2: "n2", 3: "n2"}
 GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer"

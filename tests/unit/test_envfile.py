@@ -1,8 +1,8 @@
 import pytest
 
-from orch.core import envfile
+from orch.inputs import envfile
 from orch.model.text import InputError, decode
-from orch_agent.environment import expand
+from orch_agent.launch.environment import expand
 
 
 def read(data):

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orch.core import envfile, hosts, jobfile
-from orch.core.spec import JobSpec
+from orch.inputs import envfile, hostfile, jobfile
+from orch.model.spec import JobSpec
 from orch.model.text import InputError, decode
-from orch_agent import messages, wire
+from orch_agent.protocol import messages, wire
 
 PIECES = [
     *["n1", "slots", "port", "export", "A", "0", "8", "²", "٣", "99999999999", "fd00::", "localhost", "<<"],
@@ -26,7 +26,7 @@ documents = st.recursive(
 )
 
 
-@pytest.mark.parametrize("parse", [hosts.parse, envfile.parse, jobfile.parse])
+@pytest.mark.parametrize("parse", [hostfile.parse, envfile.parse, jobfile.parse])
 @settings(max_examples=1500)
 @given(data=files)
 def test_parsers(parse, data):

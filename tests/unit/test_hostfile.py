@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orch.core import hosts
+from orch.inputs import hostfile
 from orch.model.text import InputError, decode, fold_hosts
 
 
 def read(data):
-    parsed = hosts.parse(decode(data if isinstance(data, bytes) else data.encode(), "hf"), "hf")
+    parsed = hostfile.parse(decode(data if isinstance(data, bytes) else data.encode(), "hf"), "hf")
     return [(host.name, len(host.slots)) for host in parsed.hosts]
 
 
@@ -37,16 +37,16 @@ def test_forms_of_one_host(text):
 
 
 def test_users_ports_ranges_and_ipv6():
-    (host,) = hosts.parse("ann@corp@n1 slots=1 port=2222", "").hosts
+    (host,) = hostfile.parse("ann@corp@n1 slots=1 port=2222", "").hosts
     assert (host.name, host.user, host.port) == ("n1", "ann@corp", 2222)
-    assert hosts.select([host], "n1")[0].user == "ann@corp"
+    assert hostfile.select([host], "n1")[0].user == "ann@corp"
     assert read("gpu[08-11,14] slots=8") == [(f"gpu{n}", 8) for n in ("08", "09", "10", "11", "14")]
     assert read("r[1-2]n[1,3]:2") == [("r1n1", 2), ("r1n3", 2), ("r2n1", 2), ("r2n3", 2)]
     assert read("fd00::12 slots=2\n[fd00::13]:3\nfd00::14") == [("fd00::12", 2), ("fd00::13", 3), ("fd00::14", 1)]
 
 
 def test_a_host_without_a_count_gets_one_slot_and_a_note():
-    parsed = hosts.parse("n1\nn2\nn2\n", "hf")
+    parsed = hostfile.parse("n1\nn2\nn2\n", "hf")
     assert [len(host.slots) for host in parsed.hosts] == [1, 2]
     assert parsed.notes == ("hf gives no count for n1, so 1 slot is used; add slots=N for more",)
 
@@ -89,7 +89,7 @@ def test_the_stated_limit_is_usable():
 )
 def test_bad_filters(include, exclude, message):
     with pytest.raises(InputError, match=message):
-        hosts.select(hosts.parse("n[1-2] slots=2", "").hosts, include, exclude)
+        hostfile.select(hostfile.parse("n[1-2] slots=2", "").hosts, include, exclude)
 
 
 names = st.from_regex(r"[a-c][a-c0-9.-]{0,4}", fullmatch=True)
@@ -130,7 +130,7 @@ def test_hostfiles_and_filters_agree_with_deepspeed(deepspeed, pool, data):
     except ValueError:
         theirs = []
     try:
-        ours = [(host.name, list(host.slots)) for host in hosts.select(hosts.parse(text, "hf").hosts, *filters)]
+        ours = [(host.name, list(host.slots)) for host in hostfile.select(hostfile.parse(text, "hf").hosts, *filters)]
     except InputError:
         ours = []
     assert ours == theirs
@@ -139,7 +139,7 @@ def test_hostfiles_and_filters_agree_with_deepspeed(deepspeed, pool, data):
 def test_every_flag_of_deepspeed_is_known(deepspeed, monkeypatch):
     import argparse
 
-    from orch.compat.deepspeed import parser
+    from orch.inputs.deepspeed import parser
 
     monkeypatch.setattr(argparse.ArgumentParser, "parse_args", lambda self, args: self)
     theirs, ours = (flags._option_string_actions for flags in (deepspeed.parse_args([]), parser()))

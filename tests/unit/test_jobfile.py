@@ -3,8 +3,8 @@ import json
 import pytest
 
 from lab.site import REPOSITORY
-from orch.core import jobfile
-from orch.core.spec import JobSpec
+from orch.inputs import jobfile
+from orch.model.spec import JobSpec
 from orch.model.text import InputError, decode
 
 CLEAN = "# café\nscript: train.py\nargs: [--lr, 3e-4]\nhang:\n  warn_after: 1m\n"

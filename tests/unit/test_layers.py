@@ -7,17 +7,21 @@ from importlib.util import resolve_name
 
 from lab.site import REPOSITORY
 
-PURE = {"model", "diagnose", "core"}
-MAY_IMPORT = {
-    "model": set(),
-    "diagnose": {"model"},
-    "core": PURE,
-    "transport": PURE,
-    "runtime": PURE | {"transport"},
-    "compat": PURE | {"runtime"},
-    "web": PURE | {"transport", "runtime"},
-    "cli": PURE | {"transport", "runtime", "compat", "web"},
-}
+PURE = {"model", "diagnose", "machines"}
+LAYERS = [
+    "model",
+    "diagnose",
+    "machines",
+    "inputs",
+    "concurrency",
+    "transport",
+    "store",
+    "runtime",
+    "upkeep",
+    "web",
+    "cli",
+]
+MAY_IMPORT = {layer: set(LAYERS[:index]) for index, layer in enumerate(LAYERS)}
 IMPURE = {"asyncio", "os", "time", "socket", "subprocess", "threading", "random", "secrets", "datetime", "sys"}
 
 
@@ -45,14 +49,14 @@ def test_the_core_has_no_io_and_no_clock():
     for layer in PURE:
         for file, name in imports("orchestrator", f"orch/{layer}"):
             assert name[0] not in IMPURE, (file, name)
-            assert name[0] != "orch_agent" or name[1] in ("messages", "evidence"), (file, name)
+            assert name[0] != "orch_agent" or name[1] == "protocol", (file, name)
 
 
 def test_the_agent_uses_the_standard_library_alone_and_the_probe_only_itself():
     for file, name in imports("agent", "orch_agent"):
         assert name[0] in sys.stdlib_module_names or name[0] == "orch_agent", (file, name)
     for file, name in imports("agent", "orch_agent/probe"):
-        assert name[0] != "orch_agent" or name[1] in ("probe", "evidence"), (file, name)  # the latter only for types
+        assert name[0] != "orch_agent" or name[1] in ("probe", "protocol"), (file, name)  # the latter only for types
 
 
 def test_a_launch_does_not_load_the_web_stack():

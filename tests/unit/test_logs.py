@@ -3,10 +3,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orch.core.prefix import Prefixer
-from orch.runtime import logs
-from orch_agent.messages import Output
-from orch_agent.output import Lines
+from orch.model.prefix import Prefixer
+from orch.store import logs
+from orch_agent.observe.output import Lines
+from orch_agent.protocol.messages import Output
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.text("ab\n", min_size=1).map(str.encode))), st.booleans())

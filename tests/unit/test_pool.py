@@ -1,15 +1,14 @@
 import random
 
-from orch.compat import slurm
-from orch.core import hosts
-from orch.core.hosts import Host
-from orch.core.pool import Pool, Request
+from orch.inputs import hostfile, slurm
+from orch.machines.pool import Pool, Request
+from orch.model.hosts import Host
 
 
 def test_no_slot_is_booked_twice_and_jobs_start_in_order():
     for seed in range(100):
         chance = random.Random(seed)
-        pool, running, started = Pool(hosts.parse("n[1-4] slots=4", "").hosts), {}, []
+        pool, running, started = Pool(hostfile.parse("n[1-4] slots=4", "").hosts), {}, []
         for job in range(40):
             some = [Host(f"n{n}", range(chance.randint(1, 4))) for n in chance.sample(range(1, 5), 2)]
             pool.enqueue(
@@ -29,7 +28,7 @@ def test_no_slot_is_booked_twice_and_jobs_start_in_order():
 
 
 def test_a_bad_node_is_used_only_by_a_job_that_needs_it():
-    pool = Pool(hosts.parse("n[1-2] slots=1", "").hosts)
+    pool = Pool(hostfile.parse("n[1-2] slots=1", "").hosts)
     for job, nodes, expected in (("one", 1, ["n2"]), ("both", 2, ["n2", "n1"])):
         pool.enqueue(job, Request(nodes=nodes))
         assert [host.name for host in dict(pool.admit({"n1"}))[job]] == expected

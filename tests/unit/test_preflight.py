@@ -1,5 +1,5 @@
-from orch.core import preflight
-from orch.core.hosts import Host
+from orch.model.hosts import Host
+from orch.upkeep import preflight
 
 GPUS = "0, GPU-aaaa-1, NVIDIA A100-SXM4-80GB\n1, GPU-bbbb-2, NVIDIA A100-SXM4-80GB"
 FACTS = {"disk": 10**12, "shm": 10**11, "gpus": GPUS, "devices": "0,1"}

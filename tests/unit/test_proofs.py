@@ -104,7 +104,7 @@ class World:
         rank = self.ranks[number]
         calls = [
             {"group": x.group, "seq": x.seq, "op": x.op, "name": x.op, "size": "", "elements": 1, "dtype": "Float"}
-            | {"peer": -1, "number": 0, "batch": 0, "done": x.done, "awaited": x is rank.awaited, "familiar": 0}
+            | {"peer": -1, "number": 0, "batch": 0, "done": x.done, "awaited": x is rank.awaited, "repeats": 0}
             for x in rank.launches
             if x.group
         ]

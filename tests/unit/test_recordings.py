@@ -8,10 +8,10 @@ import pytest
 from lab import recordings
 from orch.diagnose import deadlock, failure, judge
 from orch.diagnose.evidence import Evidence
-from orch.diagnose.scene import Scene
-from orch.diagnose.watch import Watch
-from orch_agent import messages as m
-from orch_agent.aborts import AbortLog
+from orch.diagnose.tracker import Tracker
+from orch.model.scene import Scene
+from orch_agent.observe.aborts import AbortLog
+from orch_agent.protocol import messages as m
 
 VERSIONS = ["2.5.1", "2.8.0", "2.10.0", "2.14.1", "2.16.0"]
 BROKEN = {
@@ -76,20 +76,20 @@ def test_a_mismatch_that_finished_on_both_sides_is_only_a_warning():
 
 
 def test_a_finding_counts_only_when_every_witness_confirms_it_after_its_hold():
-    watch = Watch(range(2), dict.fromkeys(range(2), "n1"), 0)
+    tracker = Tracker(range(2), dict.fromkeys(range(2), "n1"), 0)
 
     def beat(now, serials):
         for rank, serial in serials.items():
             pulse = {"rank": rank, "moves": 5, "collectives": 5, "snapshot": serial, "waiting": True, "master": ""}
-            watch.hear(rank, m.Beat(now, now, [pulse], {}, False), now)
-        return [judge.on_finding(finding, held, "kill").name for finding, held in watch.findings(now)]
+            tracker.hear(rank, m.Beat(now, now, [pulse], {}, False), now)
+        return [judge.on_finding(finding, held, "kill").name for finding, held in tracker.findings(now)]
 
     views = recordings.views(recordings.load("2.14.1", "gloo-cycle"))
     for rank, view in views.items():
-        watch.hear(rank, m.Snapshot(rank, 1, view), 0)
+        tracker.hear(rank, m.Snapshot(rank, 1, view), 0)
     assert beat(0, {0: 1, 1: 1}) == beat(0.9, {0: 1, 1: 1}) == beat(1.1, {1: 1}) == ["WAIT"]
     assert beat(1.2, {0: 0}) == []
-    watch.hear(0, m.Snapshot(0, 2, views[0]), 1.3)  # it moved, so the wait starts again
+    tracker.hear(0, m.Snapshot(0, 2, views[0]), 1.3)  # it moved, so the wait starts again
     assert beat(1.3, {0: 2, 1: 1}) == beat(2.2, {0: 2, 1: 1}) == ["WAIT"]
     assert beat(2.4, {0: 2, 1: 1}) == ["KILL"]
 

@@ -6,14 +6,15 @@ import json
 import random
 from collections import Counter
 
-from orch.core import events as e
-from orch.core import hosts, report
-from orch.core.attempt import NEVER
-from orch.core.job import Job
-from orch.core.plan import Launch
-from orch.core.spec import JobSpec
+from orch.inputs import hostfile
+from orch.machines import events as e
+from orch.machines import report
+from orch.machines.attempt import NEVER
+from orch.machines.job import Job
 from orch.model.cause import Cause
-from orch_agent import messages as m
+from orch.model.launch import Launch
+from orch.model.spec import JobSpec
+from orch_agent.protocol import messages as m
 
 LEASE, GRACE = 10, 4
 
@@ -22,7 +23,7 @@ class Node:
     """One agent. `busy_until` is the truth about when its last rank stops."""
 
     def __init__(self, world, plan, index):
-        self.world, self.attempt, self.index, self.ranks = world, plan.attempt, index, plan.seats[index].ranks
+        self.world, self.attempt, self.index, self.ranks = world, plan.attempt, index, plan.placements[index].ranks
         self.cut_at = world.now + world.random.uniform(0, 30) if world.chance(0.1) else NEVER
         self.ends = {}
         self.stopped = False
@@ -73,7 +74,9 @@ class World:
         self.loss = self.random.choice([0, 0, 0.05])
         restart = {"max": self.random.randint(0, 3), "spares": self.random.randint(0, 1), "backoff": 0}
         spec = JobSpec(script="x", grace=GRACE, node_timeout=LEASE, start_timeout=30, timeout=200, restart=restart)
-        self.launch = Launch("id", spec, hosts.parse(f"n[0-{self.random.randint(1, 4)}] slots=2", "").hosts, "python")
+        self.launch = Launch(
+            "id", spec, hostfile.parse(f"n[0-{self.random.randint(1, 4)}] slots=2", "").hosts, "python"
+        )
         self.job = Job(self.launch)
         self.attempts = {}
         self.cancelled = False
@@ -103,15 +106,15 @@ class World:
             assert self.job.deadline != NEVER, f"{self.job.state} has no deadline"
 
     def check_inert(self, event):
-        before = report.build(self.job)
-        assert self.job.step(event, self.now) == [] and report.build(self.job) == before, event
+        before = report.build(self.job, report.Record())
+        assert self.job.step(event, self.now) == [] and report.build(self.job, report.Record()) == before, event
 
     def obey(self, commands):
         for command in commands:
             if isinstance(command, e.Open):
                 assert not self.cancelled, "a restart after a cancel"
                 plan = command.plan
-                self.attempts[plan.attempt] = [Node(self, plan, index) for index in range(len(plan.seats))]
+                self.attempts[plan.attempt] = [Node(self, plan, index) for index in range(len(plan.placements))]
             elif isinstance(command, e.Send):
                 self.attempts[max(self.attempts)][command.node].obey(command.message)
 
@@ -126,7 +129,7 @@ class World:
             assert self.agenda, "the job never ended"
             self.now, _, action = heapq.heappop(self.agenda)
             action()
-        return report.build(self.job)
+        return report.build(self.job, report.Record())
 
 
 def test_invariants_hold():

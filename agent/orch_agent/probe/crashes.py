@@ -8,7 +8,7 @@ from . import errors, frames
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ..evidence import Error
+    from ..protocol.evidence import Error
     from .motion import Motion
 
 _HANDLING = 0.5  # how long an exception must stay in flight before it is worth a look

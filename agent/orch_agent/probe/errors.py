@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Literal
 
-    from ..evidence import Error
+    from ..protocol.evidence import Error
 
 # The agent removes secrets and only then cuts the text to size. These limits are far beyond where it cuts.
 _MOST_TEXT = 1 << 20

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType
     from typing import Any, TypeVar
 
-    from ..evidence import BuildLock, Frame, Thread
+    from ..protocol.evidence import BuildLock, Frame, Thread
 
     T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from .recorders import RECORDERS
 if TYPE_CHECKING:
     from collections.abc import Collection
 
-    from ..evidence import Sight
+    from ..protocol.evidence import Visibility
 
 
 class Channel(NamedTuple):
@@ -67,7 +67,7 @@ def _counts(group: Any) -> dict[str, int]:
         return {"unknown": 0}
 
 
-def sight(backend: str, native: Any) -> Sight:
+def visibility(backend: str, native: Any) -> Visibility:
     if backend not in RECORDERS or not RECORDERS[backend].exists(native):
         return "no_recorder"
     size = os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", "1"))

@@ -12,7 +12,7 @@ from . import frames
 if TYPE_CHECKING:
     from types import CodeType, FrameType
 
-    from ..evidence import Activity, Claim
+    from ..protocol.evidence import Activity, Claim
 
 _C10D = "torch/distributed/distributed_c10d.py"
 _COLLECTIVES = ("all_", "_all_", "barrier", "broadcast", "reduce", "_reduce_scatter", "gather", "scatter")

@@ -12,7 +12,7 @@ from .recorders import RECORDERS
 if TYPE_CHECKING:
     from types import FrameType
 
-    from ..evidence import Activity, Progress, Sight, Snapshot
+    from ..protocol.evidence import Activity, Progress, Snapshot, Visibility
 
 _QUIET = 1.0
 _REFRESH = 2.0  # how often a host that runs ahead of a stuck device is read again
@@ -76,9 +76,9 @@ class Observer:
             self._moved = now
         if now - self._issued >= _QUIET and any(name != "gloo" for name in self._backends()):
             self._graphs.look()
-        sight = self._sight()
+        visibility = self._visibility()
         # On a GPU, what is not recorded may not be counted either, and shows only as a host that keeps running.
-        self._moves += moved and sight not in ("full", "stacks") and bool(self._backends() - {"gloo"})
+        self._moves += moved and visibility not in ("full", "stacks") and bool(self._backends() - {"gloo"})
         still = now - max(self._moved, self._issued) >= _QUIET
         found = host.Host()
         if still:
@@ -87,10 +87,10 @@ class Observer:
             handles = now - self._moved < _SEARCH_AFTER or self._handles.held(host.own_handles(top))
             found = found._replace(still=True, handles=handles)
         self.snapshot = self._examine(found, top, others, now)
-        waits = bool(self.snapshot and self.snapshot["wait"]) or (sight != "full" and self._seems_to_wait(found))
+        waits = bool(self.snapshot and self.snapshot["wait"]) or (visibility != "full" and self._seems_to_wait(found))
         self.activity = found.activity if waits or found.activity != "sync" else ""
         return {
-            "sight": sight,
+            "visibility": visibility,
             "collectives": self._groups.total if self.member else 0,
             "moves": self._moves,
             "waiting": waits,
@@ -136,17 +136,19 @@ class Observer:
     def _backends(self) -> set[str]:
         return {channel.backend for channel in self._groups.channels.values()} | self._missed
 
-    def _sight_of(self, backend: str) -> Sight:
+    def _sight_of(self, backend: str) -> Visibility:
         if backend != "gloo" and self._graphs.seen:
             return "graphs"
-        return "no_recorder" if backend in self._broken else groups.sight(backend, self._native)
+        return "no_recorder" if backend in self._broken else groups.visibility(backend, self._native)
 
-    def _sight(self) -> Sight:
+    def _visibility(self) -> Visibility:
         channels = self._groups.channels.values()
         if not self.member:
             return "other_world" if any(len(channel.members) > 1 for channel in channels) else "stacks"
         used = sorted({c.backend for c in channels if c.issued or c.backend not in RECORDERS}, reverse=True)
-        return next((sight for sight in map(self._sight_of, used or self._backends()) if sight != "full"), "full")
+        return next(
+            (visibility for visibility in map(self._sight_of, used or self._backends()) if visibility != "full"), "full"
+        )
 
     def _read(self, backend: str, method: str) -> Any:
         try:
@@ -166,7 +168,7 @@ class Observer:
         self._groups.look()
         status: dict[str, tuple[int, int]] = {}
         for backend in self._backends():
-            if backend not in self._broken and groups.sight(backend, self._native) == "full":
+            if backend not in self._broken and groups.visibility(backend, self._native) == "full":
                 status.update(self._read(backend, "status") or {})
         finished = [{key: row[1] for key, row in rows.items() if row[1] >= 0} for rows in (status, self._status)]
         if finished[0] != finished[1] or (not self._unfinished() and status != self._status):

@@ -9,7 +9,7 @@ import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from ..evidence import Call
+    from ..protocol.evidence import Call
 
 _OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "gather", "scatter")
 _OPS_WITHOUT_DATA = ("barrier", "send", "recv")
@@ -83,7 +83,7 @@ class Recorder:
             "batch": entry["record_id"] + 1 if batch else 0,
             "done": bool(entry.get("retired", True)),
             "awaited": False,
-            "familiar": 0,
+            "repeats": 0,
         }
         if op == "barrier" and self.nccl:
             call["op"], call["size"] = "all_reduce", f"{elements or 1} {dtype or 'Float'}"

@@ -11,7 +11,7 @@ from .recorders import RECORDERS, Record
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from ..evidence import Call, Group, Snapshot, Wait
+    from ..protocol.evidence import Call, Group, Snapshot, Wait
     from .host import Host
 
 _DONE_KEPT, _PENDING_KEPT, _PENDING_COMPARED = 4, 32, 3  # for each group
@@ -45,7 +45,7 @@ def runs(members: Iterable[int]) -> list[list[int]]:
     return found
 
 
-def familiarity(history: list[Any], most: int = 32) -> int:
+def repeat_length(history: list[Any], most: int = 32) -> int:
     last = len(history) - 1
     best = 0
     for end in range(last - 1, -1, -1):
@@ -148,7 +148,7 @@ def _select(history: list[Call]) -> list[Call]:
     kept = [index for indexes in done.values() for index in indexes[-_DONE_KEPT:]]
     for indexes in pending.values():
         for index in indexes[:_PENDING_COMPARED]:
-            history[index]["familiar"] = familiarity(pattern[: index + 1])
+            history[index]["repeats"] = repeat_length(pattern[: index + 1])
         # A send or recv is always kept, since a missing one would seem never to have been issued.
         kept += indexes[:_PENDING_KEPT] + [index for index in indexes[_PENDING_KEPT:] if not history[index]["seq"]]
     return [history[index] for index in sorted(kept)]
@@ -175,7 +175,7 @@ def build(found: Trace, host: Host) -> Snapshot:
 def _unrecorded(group: str, op: str, name: str, seq: int = 0, peer: int = -1, size: str = "") -> Call:
     return {
         "group": group, "seq": seq, "op": op, "name": name, "size": size, "elements": 0, "dtype": "", "peer": peer,
-        "number": 0, "batch": 0, "done": False, "awaited": True, "familiar": 0,
+        "number": 0, "batch": 0, "done": False, "awaited": True, "repeats": 0,
     }  # fmt: skip
 
 

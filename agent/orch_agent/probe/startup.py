@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .watch import Watch, signals
+from .reporter import Reporter, signals
 
 _RECORDED_CALLS = "2000"  # the default of the versions that record by themselves
 
@@ -15,11 +15,11 @@ def install(folder: str) -> None:
         return  # it cannot be closed while it has a thread
     name, rank, world = os.environ["ORCH_PROBE"].split()
     outermost = os.environ.setdefault("ORCH_PROBE_PARENT", str(os.getpid())) == str(os.getpid())
-    watch = Watch(folder, name, int(rank), int(world))
+    reporter = Reporter(folder, name, int(rank), int(world))
     if outermost:
-        watch.connect()
-        watch.start()
-    sys.meta_path.insert(0, _OnImport(watch))
+        reporter.connect()
+        reporter.start()
+    sys.meta_path.insert(0, _OnImport(reporter))
 
 
 def _in_subinterpreter() -> bool:
@@ -36,15 +36,15 @@ def _in_subinterpreter() -> bool:
 class _OnImport:
     """A finder that finds nothing. It acts just before torch.distributed is imported."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "torch.distributed":
             try:
                 _turn_recorder_on()
                 # A Python child of a rank is usually a helper, so only one that might join the group is watched.
-                self._watch.start()
+                self._reporter.start()
             except Exception:
                 return
 

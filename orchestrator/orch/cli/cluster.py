@@ -8,29 +8,31 @@ from dataclasses import asdict
 from typing import Any
 from urllib.parse import quote
 
-from orch.core import hosts, jobfile, preflight
-from orch.core.hosts import Host
-from orch.core.plan import Launch
+from orch.inputs import hostfile, jobfile, submission
+from orch.model.hosts import Host
+from orch.model.launch import Launch
 from orch.model.text import InputError, count, fold_hosts
-from orch.runtime import errands, submission, trials
 from orch.runtime.client import LocalClient, connect
 from orch.runtime.service import Service
-from orch.runtime.store import Home
+from orch.store.home import Home
 from orch.transport.channel import DialError
 from orch.transport.dialer import Dialer
-from orch_agent.messages import Clean
+from orch.upkeep import preflight
+from orch.upkeep.check import clean_host, survey
+from orch.upkeep.drill import FAULTS, stage, try_all_reduce
+from orch_agent.protocol.messages import Clean
 
 from .foreground import raise_file_limit
-from .main import NO_COORDINATOR
+from .status import NO_COORDINATOR
 from .tables import print_table
 from .verdict import GREEN, PLAIN, RED, YELLOW, Line
 
 _LEVELS: dict[str, Line] = {"ok": ("ok", GREEN), "warn": ("warn", YELLOW), "fail": ("FAIL", RED)}
 
 
-def load(hostfile: str, job: str | None, overrides: list[str] | None, include: str = "", exclude: str = "") -> Launch:
+def load(path: str, job: str | None, overrides: list[str] | None, include: str = "", exclude: str = "") -> Launch:
     """Without a job file, a stand-in that needs only the home folder and the interpreter."""
-    listed = submission.read_hostfile(hostfile).hosts
+    listed = submission.read_hostfile(path).hosts
     if job:
         spec = submission.read_job(job, overrides or [], listed)
     else:
@@ -38,18 +40,18 @@ def load(hostfile: str, job: str | None, overrides: list[str] | None, include: s
             jobfile.build({"module": "site", "workdir": "~"}, overrides or [], {(): "--set"}), os.getcwd()
         )
     raise_file_limit()
-    return submission.resolve(spec, hosts.select(listed, include, exclude), os.environ)
+    return submission.resolve(spec, hostfile.select(listed, include, exclude), os.environ)
 
 
 def check(launch: Launch, all_reduce: bool, as_json: bool) -> int:
-    table = preflight.judge(asyncio.run(errands.survey(launch, Dialer(launch))))
+    table = preflight.judge(asyncio.run(survey(launch, Dialer(launch))))
     bad = Home().hosts("bad-nodes")
     for host in launch.hosts:
         if host.name in bad:
             text = f"remembered as bad: {bad[host.name].get('reason')}; once it is mended, run `orch nodes --clear`"
             table.setdefault(preflight.Result("history", "warn", text), []).append(host.name)
     if all_reduce and not any(result.level == "fail" for result in table):
-        table[asyncio.run(trials.all_reduce(launch))] = [host.name for host in launch.active]
+        table[asyncio.run(try_all_reduce(launch))] = [host.name for host in launch.active]
     if as_json:
         print(json.dumps([asdict(result) | {"hosts": names} for result, names in table.items()], indent=2))
     else:
@@ -65,7 +67,7 @@ def clean(launch: Launch, dry_run: bool) -> int:
 
     async def visit(host: Host) -> tuple[int, Line]:
         try:
-            found = await errands.clean(dial, host, launch.python, Clean(dry_run))
+            found = await clean_host(dial, host, launch.python, Clean(dry_run))
         except DialError as error:
             return NO_COORDINATOR, (str(error), RED)
         ended = f"{'would end' if dry_run else 'ended'} pids {', '.join(map(str, found.ended))}"
@@ -89,9 +91,9 @@ def clean(launch: Launch, dry_run: bool) -> int:
 def drill(launch: Launch) -> int:
     rows: list[list[str | Line]] = []
     status = 0
-    for fault in trials.FAULTS:
+    for fault in FAULTS:
         print(f"orch: staging {fault.name}", file=sys.stderr)
-        result = asyncio.run(trials.drill(launch, fault))
+        result = asyncio.run(stage(launch, fault))
         level = _LEVELS["fail" if result.problem else "ok"]
         rows.append(
             [fault.name, level, f"{result.seconds:.2f} s", str(result.survivors), result.problem or result.verdict]

@@ -17,7 +17,7 @@ app = typer.Typer(
 
 def _complete_job(incomplete: str) -> list[str]:
     from orch.runtime.client import LocalClient
-    from orch.runtime.store import Home
+    from orch.store.home import Home
 
     words = (job[key] for job in LocalClient(Home()).summaries(200) for key in ("id", "name"))
     return [word for word in dict.fromkeys(words) if word.startswith(incomplete)]
@@ -250,7 +250,7 @@ def token(
     for_agent: Annotated[bool, Option("--agent", help="The token for `orch agent`.")] = False,
 ) -> None:
     """Print the control token."""
-    from orch.runtime.store import Home
+    from orch.store.home import Home
 
     print(Home().token("read" if read else "agent" if for_agent else "control"))
 
@@ -274,6 +274,6 @@ def shim() -> None:
 @app.command()
 def schema() -> None:
     """Print the job file's JSON Schema."""
-    from orch.core.spec import JobSpec
+    from orch.model.spec import JobSpec
 
     print(json.dumps(JobSpec.model_json_schema(), indent=2))

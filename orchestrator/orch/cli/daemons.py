@@ -11,14 +11,17 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from orch.core.hosts import Host
+from orch.concurrency.spool import Spool
+from orch.inputs import submission
+from orch.model.hosts import Host
 from orch.model.text import InputError, printable
-from orch.runtime import sockets, submission
+from orch.runtime import sockets
 from orch.runtime.client import LocalClient, Unreachable
 from orch.runtime.service import Service
-from orch.runtime.spool import Spool
-from orch.runtime.store import FORMAT, Home, take_lock, write_private
-from orch_agent import procs
+from orch.store.files import FORMAT, write_private
+from orch.store.home import Home
+from orch.store.locks import take_lock
+from orch_agent.contain import procs
 
 from .foreground import raise_file_limit
 

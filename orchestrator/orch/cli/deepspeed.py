@@ -6,9 +6,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from orch.compat import deepspeed
+from orch.inputs import deepspeed
 from orch.model.text import InputError
-from orch.runtime.store import Home, write_private
+from orch.store.files import write_private
+from orch.store.home import Home
 
 from . import foreground, submit
 

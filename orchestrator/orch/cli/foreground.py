@@ -9,23 +9,24 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from orch.core import restart
-from orch.core.events import Cancel, Force
-from orch.core.plan import Launch
+from orch.concurrency.spool import in_thread
+from orch.machines import restart
+from orch.machines.events import Cancel, Force
+from orch.model.launch import Launch
+from orch.model.report import LogEvent, Report
 from orch.model.text import InputError, count
-from orch.runtime import sockets, submission
+from orch.runtime import sockets
 from orch.runtime.runner import Runner
-from orch.runtime.service import Jobs, describe
-from orch.runtime.spool import in_thread
-from orch.runtime.store import Home
+from orch.runtime.service import Jobs, describe, with_snapshot
 from orch.runtime.terminal import Terminal
+from orch.store.home import Home
 from orch.transport.dialer import Dialer
 
 from . import verdict
-from .main import BROKEN_PIPE
 from .reportfile import ReportFile
+from .status import BROKEN_PIPE
 
 if TYPE_CHECKING:
     from orch.web.app import Server
@@ -49,7 +50,7 @@ def run(launch: Launch, notes: list[str], report_path: str | None, listen: str |
     with ExitStack() as stack:
         listeners = [stack.enter_context(sockets.listen_tcp(listen or "127.0.0.1:0", exposed_ok=False))]
         launch, held = restart.avoid_bad_nodes(launch, home.hosts("bad-nodes"))
-        launch = submission.with_snapshot(launch, home)
+        launch = with_snapshot(launch, home)
         folder = home.job(launch.id)
         stack.callback(folder.disown)
         with suppress(OSError):  # the journal says so if the folder cannot be written
@@ -99,15 +100,15 @@ class Foreground:
         await self._write(report, destination)
         closing = asyncio.create_task(self._close(report, destination))
         await asyncio.wait([closing, asyncio.create_task(self._impatient.wait())], return_when=asyncio.FIRST_COMPLETED)
-        return int(report["exit_code"])
+        return report["exit_code"] or 0
 
-    async def _write(self, report: dict[str, Any], destination: ReportFile) -> None:
+    async def _write(self, report: Report, destination: ReportFile) -> None:
         try:
             await asyncio.wait_for(in_thread(lambda: destination.write(report)), 10)
         except OSError as error:
             self._terminal.say(f"orch: the report could not be written: {error.strerror or 'timed out'}", verdict.RED)
 
-    async def _close(self, report: dict[str, Any], destination: ReportFile) -> None:
+    async def _close(self, report: Report, destination: ReportFile) -> None:
         terminal = self._terminal
         notifying = asyncio.create_task(self._runner.finish_notifying(_NOTIFY_LIMIT))
         shown = await (terminal.drain(_LAST_OUTPUT) if report["exit_code"] else terminal.drain(float("inf"), _PAUSE))
@@ -122,7 +123,7 @@ class Foreground:
             await self._write(self._runner.report(), destination)
         await terminal.drain(1)
 
-    def _show(self, event: dict[str, Any]) -> None:
+    def _show(self, event: LogEvent) -> None:
         kind = event["kind"]
         if kind not in _SUMMED_UP and not (self._quiet and kind in _ROUTINE):
             colour = verdict.DIM if kind in _ROUTINE else verdict.RED if kind == "failure" else verdict.YELLOW
@@ -136,7 +137,7 @@ class Foreground:
             if job.state != "starting":
                 said = time.monotonic()
                 continue
-            late = [node.seat.host.name for node in nodes if not node.workdir and not node.cleanup]
+            late = [node.placement.host.name for node in nodes if not node.workdir and not node.cleanup]
             text = f"orch: {sum(node.connected for node in nodes)} of {count(len(nodes), 'host')} connected"
             text += f", waiting for {late[0]}{f' and {len(late) - 1} more' if late[1:] else ''}" if late else ""
             if self._terminal.interactive:

@@ -7,17 +7,15 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
-from orch.core.job import FINISHED
-from orch.core.report import Report
-from orch.core.spec import parse_duration, parse_signal
 from orch.diagnose import stacks as stack_groups
+from orch.model.report import FINISHED, Report, is_over
+from orch.model.spec import parse_duration, parse_signal
 from orch.model.text import InputError, count, duration, fold_numbers, printable
 from orch.runtime.client import Client, LocalClient, Unreachable, connect
-from orch.runtime.reading import is_over
-from orch.runtime.store import Home
+from orch.store.home import Home
 
 from . import verdict
-from .main import NO_COORDINATOR
+from .status import NO_COORDINATOR
 from .tables import print_lines, print_table
 
 _POLL = 0.1
@@ -164,7 +162,7 @@ def signal(words: list[str], as_json: bool) -> None:
 
 def wait(wanted: str | None, as_json: bool) -> int:
     report = _await(*_open(wanted), as_json)
-    return int(report["exit_code"]) if report["state"] in FINISHED else NO_COORDINATOR
+    return report["exit_code"] or 0 if report["state"] in FINISHED else NO_COORDINATOR
 
 
 def _await(client: Client, report: Report, as_json: bool) -> Report:

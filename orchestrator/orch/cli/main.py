@@ -5,38 +5,14 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
-USAGE, NO_COORDINATOR, BROKEN_PIPE = 2, 255, 141
+from .status import run_guarded
 
 
 def _leave(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
-
-
-def run_guarded(command: Callable[[], object]) -> int:
-    """The command's exit status, with expected errors as messages."""
-    from orch.model.text import InputError, printable
-
-    try:
-        result = command()
-        return result if isinstance(result, int) else 0
-    except SystemExit as leaving:
-        return leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
-    except BrokenPipeError:
-        return BROKEN_PIPE
-    except Exception as error:
-        from orch.runtime.catalog import NoSuchJob
-        from orch.runtime.client import Unreachable
-        from orch.runtime.store import DamagedJob
-
-        if not isinstance(error, InputError | NoSuchJob | DamagedJob | Unreachable):
-            raise
-        for line in str(error).splitlines():
-            print(f"orch: {printable(line)}", file=sys.stderr)
-        return NO_COORDINATOR if isinstance(error, Unreachable) else USAGE
 
 
 def tune_collector() -> None:

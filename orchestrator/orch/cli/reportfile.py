@@ -4,9 +4,9 @@ import json
 import os
 from pathlib import Path
 
-from orch.core.report import Report
+from orch.model.report import Report
 from orch.model.text import InputError
-from orch.runtime.store import write_private
+from orch.store.files import write_private
 
 
 class ReportFile:

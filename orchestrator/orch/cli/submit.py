@@ -3,17 +3,19 @@
 import json
 import os
 import shlex
+import socket
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orch.core import hosts, report, restart
-from orch.core.hosts import Hostfile
-from orch.core.job import Job
-from orch.core.plan import Launch
-from orch.core.spec import JobSpec
+from orch.inputs import hostfile, submission
+from orch.inputs.hostfile import Hostfile
+from orch.machines import report, restart
+from orch.machines.job import Job
+from orch.model.launch import Launch
+from orch.model.spec import JobSpec
 from orch.model.text import UNDECODED, InputError, count, fold_hosts, fold_numbers, name_ranks, printable
-from orch.runtime import submission
 
 
 @dataclass(frozen=True)
@@ -45,14 +47,15 @@ def check_flags(order: Order, detach: bool, dry_run: bool, as_json: bool, report
 
 def _resolve(order: Order, attached: bool = True) -> tuple[Launch, list[str]]:
     if order.slurm:
-        from orch.compat import slurm
+        from orch.inputs import slurm
 
         listed = Hostfile(slurm.allocation(os.environ))
     else:
         listed = submission.read_hostfile(order.files[0])
     spec = submission.read_job(order.files[-1], order.overrides, () if order.slurm else listed.hosts)
-    chosen = hosts.select(listed.hosts, order.include, order.exclude)
-    return submission.resolve(spec, chosen, os.environ, slurm=order.slurm, attached=attached), list(listed.notes)
+    chosen = hostfile.select(listed.hosts, order.include, order.exclude)
+    style = {"route": "srun", "scheduler": "Slurm"} if order.slurm else {}
+    return submission.resolve(spec, chosen, os.environ, attached=attached, **style), list(listed.notes)
 
 
 def attach(order: Order, report_path: str | None = None, listen: str | None = None, quiet: bool = False) -> int:
@@ -71,7 +74,7 @@ def detach(order: Order) -> None:
     else:
         launch, notes = _resolve(order, attached=False)
         _tell(notes)
-        spec, body["hostfile"] = launch.spec, submission.read_text(order.files[0], "hostfile", hosts.MAX_BYTES)
+        spec, body["hostfile"] = launch.spec, submission.read_text(order.files[0], "hostfile", hostfile.MAX_BYTES)
         body["hostfile"] = str(body["hostfile"]).replace("\udca0", " ").encode(errors="replace").decode()
     body["job"] = spec.model_dump(exclude_unset=True)
     # JSON cannot carry a variable that is not UTF-8.
@@ -84,14 +87,14 @@ def dry_run(order: Order, as_json: bool, report_path: str | None) -> None:
 
 
 def show_plan(launch: Launch, notes: list[str], as_json: bool, report_path: str | None) -> None:
-    from orch.runtime.store import Home
+    from orch.store.home import Home
 
     from .reportfile import ReportFile
 
     destination = ReportFile(report_path)
     launch, held = restart.avoid_bad_nodes(launch, Home().hosts("bad-nodes"))
     _tell(notes + held)
-    plan = report.planned(Job(launch))
+    plan = report.planned(Job(launch), report.Record(time.time(), coordinator=socket.gethostname()))
     destination.write(plan)
     if as_json:
         print(json.dumps(plan, indent=2))

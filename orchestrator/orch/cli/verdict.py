@@ -2,7 +2,7 @@
 
 import time
 
-from orch.core.report import Report
+from orch.model.report import Basics, Report
 from orch.model.text import count, duration, fold_hosts
 
 RED, GREEN, YELLOW, DIM, PLAIN = 31, 32, 33, 2, 0
@@ -11,10 +11,10 @@ COLOURS = {"succeeded": GREEN, "failed": RED, "cancelled": YELLOW, "unknown": YE
 Line = tuple[str, int]
 
 
-def elapsed(report: Report) -> str:
-    if not report.get("started") or report["state"] == "unknown":
+def elapsed(report: Basics) -> str:
+    if not (started := report.get("started")) or report["state"] == "unknown":
         return ""
-    return duration(max((report.get("ended") or time.time()) - report["started"], 0))
+    return duration(max((report.get("ended") or time.time()) - started, 0))
 
 
 def lines(report: Report) -> list[Line]:

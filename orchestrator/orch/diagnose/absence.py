@@ -1,6 +1,6 @@
 """Proof: a rank needs a member that has exited, or has destroyed the group, without doing its part."""
 
-from orch_agent.evidence import Call
+from orch_agent.protocol.evidence import Call
 
 from .evidence import BRIEF, IN_FLIGHT, KERNEL, Evidence, Finding, has_left, members
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orch_agent.evidence import Frame
+from orch_agent.protocol.evidence import Frame
 
 UNEVEN = (
     "Give every rank the same number of batches (DistributedSampler, or drop_last=True), "

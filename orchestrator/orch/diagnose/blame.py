@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 
 from orch.model.cause import NO_HOST, Cause, Kind
+from orch.model.scene import Scene
 from orch.model.text import count, fold_hosts
-from orch_agent.evidence import Stack
-from orch_agent.messages import Outcome
+from orch_agent.protocol.evidence import Stack
+from orch_agent.protocol.messages import Outcome
 
 from . import advice, failure, stacks
 from .failure import Reading
-from .scene import Scene
 
 _SIGNAL_STEPS: dict[int, str] = {
     signal.SIGKILL: "orch did not send it and saw no sign of the OOM killer; check dmesg and who else uses the node.",

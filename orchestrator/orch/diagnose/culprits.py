@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from orch_agent.evidence import Call, Error, Frame, Stack
+from orch_agent.protocol.evidence import Call, Error, Frame, Stack
 
 from . import advice, stacks
 
@@ -18,7 +18,7 @@ class Side:
     ranks: list[int]
     call: Call
     frames: list[Frame]
-    familiar: int
+    repeats: int
     evaluating: bool
     error: Error | None
 
@@ -42,9 +42,9 @@ def sides_of(calls: Mapping[int, Call], entries: Mapping[int, Stack]) -> list[Si
         ranks.setdefault((_what(call), line), []).append(rank)
     sides = []
     for same in sorted(ranks.values(), key=len, reverse=True):
-        entry, familiar = entries.get(same[0]), max(calls[rank]["familiar"] for rank in same)
+        entry, repeats = entries.get(same[0]), max(calls[rank]["repeats"] for rank in same)
         evaluating, error = bool(entry and entry["evaluating"]), entry["error"] if entry else None
-        sides.append(Side(same, calls[same[0]], stacks.main_frames(entry), familiar, evaluating, error))
+        sides.append(Side(same, calls[same[0]], stacks.main_frames(entry), repeats, evaluating, error))
     return sides
 
 
@@ -75,7 +75,7 @@ def choose(sides: Sequence[Side]) -> Blame:
     if _size(most) * 2 > _size(sides) and (few := _others(sides, most)):
         return Blame("order", few, certain=True)
     # The side that broke its own pattern of calls; failing that the smaller; failing that all.
-    scores = [(side.familiar, len(side.ranks)) for side in sides]
+    scores = [(side.repeats, len(side.ranks)) for side in sides]
     odd = some([side for side, score in zip(sides, scores, strict=True) if score == min(scores)])
     if not odd:
         return Blame("mutual", list(sides), certain=True)
@@ -98,7 +98,7 @@ def _in_forward(side: Side) -> bool:
     """On a GPU the host has left the forward pass by now, but its broadcast of buffers or gather of weights has not."""
     return advice.called(side.frames) is advice.FORWARD or (
         side.evaluating
-        and side.familiar > 0
+        and side.repeats > 0
         and side.call["name"] in ("broadcast", "all_gather")
         and not side.call["awaited"]
     )
@@ -120,9 +120,9 @@ def _has_more_steps(side: Side, other: Side) -> bool:
             # A rank that is above the loop has left it only if an outer loop has brought it back there.
             wrapped = bool(peer["loop"]) and peer["line"] < frame["loop"][0] <= peer["loop"][1]
             left = wrapped or peer["line"] > frame["loop"][1]
-            return left and (training or side.familiar > other.familiar or (side.familiar > 0 and not peer["loop"]))
+            return left and (training or side.repeats > other.repeats or (side.repeats > 0 and not peer["loop"]))
         if peer and any(inner["loop"] for inner in mine[position + 1 :]):
-            return training or side.familiar > other.familiar
+            return training or side.repeats > other.repeats
         if peer and (peer["loop"] or any(outer["loop"] for outer in mine[:position])):
             return False  # both are in one pass of a loop
         break

@@ -7,7 +7,7 @@ orch_agent.evidence.Wait), and on no other thread being able to issue the missin
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from orch_agent.evidence import Call
+from orch_agent.protocol.evidence import Call
 
 from .evidence import BRIEF, IN_FLIGHT, KERNEL, Evidence, Finding
 

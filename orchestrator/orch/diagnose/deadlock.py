@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from orch.model.cause import HUNG, Cause
+from orch.model.scene import Scene
 from orch.model.text import count, name_ranks, quote
-from orch_agent.evidence import Call, Stack
+from orch_agent.protocol.evidence import Call, Stack
 
 from . import advice, blame, culprits, rendezvous, stacks
 from .culprits import Side
 from .evidence import Evidence, Finding
-from .scene import Scene
 
 
 def describe(finding: Finding, evidence: Evidence, answers: Iterable[Stack], scene: Scene) -> Cause:
@@ -84,7 +84,7 @@ def _gone(ranks: Sequence[int], waiting: Side, evidence: Evidence) -> tuple[str,
         return story, api.advice
     if waiting.evaluating and len(waiting.ranks) <= len(ranks):
         return story, advice.EVALUATION
-    if advice.in_training(waiting.frames) or (waiting.familiar and any(frame["loop"] for frame in waiting.frames)):
+    if advice.in_training(waiting.frames) or (waiting.repeats and any(frame["loop"] for frame in waiting.frames)):
         return f"{story}, as happens with uneven batches", advice.UNEVEN
     return story, advice.SAME_ORDER
 

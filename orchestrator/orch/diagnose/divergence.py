@@ -3,7 +3,7 @@
 A communicator runs its calls in the order of issue, so nothing that the hosts do later can repair it.
 """
 
-from orch_agent.evidence import Call
+from orch_agent.protocol.evidence import Call
 
 from .evidence import BRIEF, IN_FLIGHT, Evidence, Finding
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from orch_agent.evidence import Call, Group, MasterProblem, Snapshot
+from orch_agent.protocol.evidence import Call, Group, MasterProblem, Snapshot
 
 # How long a finding must last before it counts, in seconds.
 BRIEF = 1.0  # it only has to be seen by all witnesses at one time

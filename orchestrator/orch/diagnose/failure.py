@@ -9,8 +9,8 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
-from orch_agent.evidence import Error, Frame
-from orch_agent.messages import Outcome
+from orch_agent.protocol.evidence import Error, Frame
+from orch_agent.protocol.messages import Outcome
 
 Nature = Literal["", "timeout", "connection", "mismatch", "hardware", "memory", "syntax", "usage"]
 

@@ -1,6 +1,6 @@
 """Proofs about the start of a job: ranks whose claims cannot make one world, and a master that cannot be reached."""
 
-from orch_agent.evidence import Claim
+from orch_agent.protocol.evidence import Claim
 
 from .evidence import IN_FLIGHT, Evidence, Finding
 

@@ -3,13 +3,14 @@
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
-from typing import TypedDict
 
+from typing_extensions import TypedDict
+
+from orch.model.scene import Scene
 from orch.model.text import fold_hosts, name_ranks, printable
-from orch_agent.evidence import Frame, Stack
+from orch_agent.protocol.evidence import Frame, Stack
 
 from . import advice
-from .scene import Scene
 
 _STATES = {"T": "stopped by a signal", "t": "stopped by a debugger", "D": "stuck in the kernel (state D)"}
 

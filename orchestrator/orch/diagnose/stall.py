@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from orch.model.cause import HUNG, Cause
+from orch.model.scene import Scene
 from orch.model.text import duration, name_ranks
-from orch_agent.evidence import Stack
-from orch_agent.messages import Outcome
+from orch_agent.protocol.evidence import Stack
+from orch_agent.protocol.messages import Outcome
 
 from . import advice, blame, stacks
 from .evidence import Evidence, members
-from .scene import Scene
 
 _WAITS = {
     "collective": "a collective",

@@ -1,1 +1,1 @@
-"""What every layer speaks of: the verdict on a job, and shared wording."""
+"""The data that all layers share: the job, its placement, its verdict and its report."""

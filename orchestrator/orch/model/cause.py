@@ -1,17 +1,13 @@
 """The verdict on a job that did not succeed."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
+from . import report
 from .text import printable
 
-Kind = Literal[
-    "exception", "exit", "signal", "oom", "hardware", "deadlock", "stall", "timeout", "node_lost", "launch", "cancelled"
-]
+Kind = report.Kind
 
 HUNG, NO_HOST, CANCELLED = 124, 255, 130
-
-_REPORTED = ("kind", "exit_code", "message", "ranks", "hosts", "detail", "next_step", "certain")
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,14 @@ class Cause:
     signal: int = 0  # that ended the rank or its agent, if orch did not send it
     fingerprint: str = ""  # equal for attempts that ended with the same traceback
 
-    def to_json(self) -> dict[str, Any]:
-        values = ((key, getattr(self, key)) for key in _REPORTED)
-        return {key: printable(value) if isinstance(value, str) else value for key, value in values}
+    def to_json(self) -> report.Cause:
+        return {
+            "kind": self.kind,
+            "exit_code": self.exit_code,
+            "message": printable(self.message),
+            "ranks": self.ranks,
+            "hosts": self.hosts,
+            "detail": printable(self.detail),
+            "next_step": printable(self.next_step),
+            "certain": self.certain,
+        }

@@ -1,1 +1,1 @@
-"""Running jobs: node sessions, the job runner, the store and the log sinks."""
+"""Running jobs: the server's service, a job's runner, and an attempt's scope."""

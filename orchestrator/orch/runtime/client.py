@@ -10,15 +10,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from orch.core.report import Report
+from orch.model.report import Report, Summary
 from orch.model.text import InputError
+from orch.store import catalog
+from orch.store.folder import JOB_ID
+from orch.store.home import Home
+from orch.store.locks import is_locked
+from orch.store.reading import LogText
 
-from . import catalog
-from .reading import LogText
 from .sockets import short_path
-from .store import JOB_ID, Home, is_locked
 
 _START_LIMIT = 60.0
 
@@ -67,7 +69,7 @@ class Client(ABC):
     problems: list[str]
 
     @abstractmethod
-    def summaries(self, limit: int | None) -> list[dict[str, Any]]: ...
+    def summaries(self, limit: int | None) -> list[Summary]: ...
 
     @abstractmethod
     def report(self, job: str) -> Report: ...
@@ -92,7 +94,7 @@ class LocalClient(Client):
         self.home = home
         self.problems = []
 
-    def summaries(self, limit: int | None) -> list[dict[str, Any]]:
+    def summaries(self, limit: int | None) -> list[Summary]:
         found = catalog.Catalog(self.home)
         found.refresh()
         self.problems = list(found.damaged.values())
@@ -162,8 +164,8 @@ class RemoteClient(Client):
         self._token = token
         self.problems = []
 
-    def summaries(self, limit: int | None) -> list[dict[str, Any]]:
-        jobs: list[dict[str, Any]] = []
+    def summaries(self, limit: int | None) -> list[Summary]:
+        jobs: list[Summary] = []
         while limit is None or len(jobs) < limit:
             page = _request(
                 self._url, self._token, "GET", "/jobs", offset=len(jobs), limit=min(limit or 1000, 1000)
@@ -174,7 +176,7 @@ class RemoteClient(Client):
         return jobs[:limit]
 
     def report(self, job: str) -> Report:
-        return dict(self.server("GET", f"/jobs/{job}"))
+        return cast(Report, self.server("GET", f"/jobs/{job}"))
 
     def logs(self, report: Report, attempt: int | None, rank: int | None) -> Iterator[bytes | None]:
         offset, route = "0", f"/jobs/{report['id']}/logs"

@@ -6,26 +6,26 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from orch.core import events as e
-from orch.core import report as reports
-from orch.core.attempt import Phase
-from orch.core.job import Job
-from orch.core.plan import Launch
-from orch.core.report import Report
+from orch.concurrency.spool import in_thread
 from orch.diagnose.stacks import StackGroup
+from orch.machines import events as e
+from orch.machines import report as reports
+from orch.machines.attempt import Phase
+from orch.machines.job import Job
 from orch.model.cause import Cause
+from orch.model.launch import Launch
+from orch.model.report import LogEvent, Report
 from orch.model.text import printable
+from orch.store.home import Home
+from orch.store.journal import Journal
 from orch.transport.channel import Dial
-from orch_agent import messages as m
+from orch_agent.protocol import messages as m
 
-from .journal import Journal
-from .notify import Notifier
+from .alerts import Notifier
+from .hangs import HangDetector
 from .samples import Samples
 from .session import Session
-from .spool import in_thread
-from .store import Home
 from .terminal import Terminal
-from .watchdog import Watchdog
 
 _TICK = 0.1
 _OWN_STALL = 1.0
@@ -39,17 +39,17 @@ class Runner:
         self.job = Job(launch)
         self.sessions: list[Session] = []
         self.samples = Samples()
-        self.on_event: Callable[[dict[str, Any]], object] = lambda event: None
+        self.on_event: Callable[[LogEvent], object] = lambda event: None
         self.on_saved: Callable[[Report], object] = lambda report: None
         self.ended = asyncio.Event()
         self.extras: dict[str, Any] = {"created": time.time(), "started": None, "ended": None, "warnings": []}
-        self.journal = Journal(home.job(launch.id), launch, terminal, self._complain)
+        self.journal = Journal(home.job(launch.id), launch, self._complain)
         self.request: dict[str, Any] = {}  # what a queued job waits for
         self._home = home
         self._dial = dial
         self._terminal = terminal
         self._notifier = Notifier(launch, self._complain)
-        self._watchdog: Watchdog | None = None
+        self._watchdog: HangDetector | None = None
         self._watching: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
@@ -59,7 +59,7 @@ class Runner:
         self._save_at: float | None = None
 
     def report(self) -> Report:
-        return reports.build(self.job) | self.extras | {"coordinator": socket.gethostname()}
+        return reports.build(self.job, reports.Record(**self.extras, coordinator=socket.gethostname()))
 
     def begin(self, launch: Launch) -> None:
         self.extras["started"] = time.time()
@@ -155,14 +155,14 @@ class Runner:
                     session.heard = min(now, session.heard + now - last)
                 await asyncio.sleep(0.3)
             last = now = time.monotonic()
-            disk_hangs = self.journal.disk_hangs
+            disk_hangs = self._disk_hangs
             for session in self.sessions:
                 session.check(now)
                 if disk_hangs:
                     session.credit(session.received)
             self.step(e.Tick())
             if self._watchdog and self.job.state == "running":
-                self.samples.take(now, self._watchdog.watch.collectives)
+                self.samples.take(now, self._watchdog.tracker.collectives)
             if self._save_at is not None and now >= self._save_at:
                 self.save()
 
@@ -235,15 +235,17 @@ class Runner:
                 session.credit(session.received)
                 session.start()
 
-        sessions += (Session(plan, node, self._dial, hear, epoch, command.create) for node in range(len(plan.seats)))
+        sessions += (
+            Session(plan, node, self._dial, hear, epoch, command.create) for node in range(len(plan.placements))
+        )
         self.sessions = sessions
-        watchdog = self._watchdog = Watchdog(plan, sessions, self.warn, self.step, keep)
+        watchdog = self._watchdog = HangDetector(plan, sessions, self.warn, self.step, keep)
         self._spawn(connect())
 
-    def _hear(self, event: e.NodeEvent, session: Session, watchdog: Watchdog) -> None:
+    def _hear(self, event: e.NodeEvent, session: Session, watchdog: HangDetector) -> None:
         message = event.message if isinstance(event, e.Heard) else None
         if isinstance(message, m.Output):
-            self.journal.output(event.node, session, message)
+            self._take_output(event.node, session, message)
             return
         if message is not None:
             watchdog.hear(event.node, message)
@@ -254,6 +256,23 @@ class Runner:
         elif message is None or isinstance(message, _FACTS):
             self._save_at = self._save_at or time.monotonic() + 0.3 + len(self.sessions) / 1000
             self.step(event)
+
+    @property
+    def _disk_hangs(self) -> bool:
+        return self.journal.output_is_stuck and not (self._terminal and self._terminal.is_slow)
+
+    def _take_output(self, node: int, session: Session, chunk: m.Output) -> None:
+        terminal, loop = self._terminal, asyncio.get_running_loop()
+
+        def credit() -> None:
+            if terminal:
+                terminal.wait_for_room()
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(session.credit, chunk.seq)
+
+        if terminal:
+            terminal.show(chunk.rank, session.placement.host.name, chunk.stream, chunk.data)
+        self.journal.output(node, chunk, credit)
 
     async def _supply(self, session: Session, want: m.Want) -> None:
         def read() -> bytes:
@@ -277,7 +296,7 @@ class Runner:
             seen, moved = total, now if total != seen else moved
             if now - moved > 3:
                 break
-            for session in sessions if self.journal.disk_hangs else ():
+            for session in sessions if self._disk_hangs else ():
                 session.credit(session.received)
             await asyncio.sleep(0.002)
         await self.journal.stored()

@@ -1,6 +1,10 @@
 """A job's resource use over time, for the dashboard and the metrics."""
 
 import time
+from collections.abc import Mapping
+from typing import Any
+
+from orch_agent.protocol.messages import Usage
 
 _EVERY = 2.0
 _MOST = 720
@@ -9,11 +13,11 @@ _MOST = 720
 class Samples:
     def __init__(self) -> None:
         self.points: list[dict[str, float]] = []
-        self._nodes: dict[int, dict[str, float]] = {}
+        self._nodes: dict[int, Mapping[str, Any]] = {}
         self._interval = _EVERY
         self._last = time.monotonic(), 0
 
-    def hear(self, node: int, usage: dict[str, float]) -> None:
+    def hear(self, node: int, usage: Usage) -> None:
         if usage:
             self._nodes[node] = usage
 

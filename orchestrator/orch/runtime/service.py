@@ -8,25 +8,34 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from orch.core import restart
-from orch.core.events import Cancel, Force
-from orch.core.hosts import Host
-from orch.core.job import FINISHED
-from orch.core.plan import Launch, host_to_json
-from orch.core.pool import Pool, Request
-from orch.core.report import Report
-from orch.core.spec import JobSpec
+from orch.concurrency.spool import in_thread
+from orch.inputs import submission
+from orch.machines import restart
+from orch.machines.events import Cancel, Force
+from orch.machines.pool import Pool, Request
 from orch.model.cause import CANCELLED
+from orch.model.hosts import Host, host_to_json
+from orch.model.launch import Launch
+from orch.model.report import FINISHED, Report
+from orch.model.spec import JobSpec
 from orch.model.text import InputError
+from orch.store.catalog import Catalog, Entry, NoSuchJob, summarize
+from orch.store.files import FORMAT
+from orch.store.folder import JOB_ID, DamagedJob, JobFolder
+from orch.store.home import Home
 from orch.transport.channel import Dial
 from orch.transport.dialer import Dialer
 from orch.transport.dialled import Switchboard
 
-from . import submission
-from .catalog import Catalog, Entry, NoSuchJob, summarize
 from .runner import Runner
-from .spool import in_thread
-from .store import FORMAT, JOB_ID, DamagedJob, Home, JobFolder
+
+
+def with_snapshot(launch: Launch, home: Home) -> Launch:
+    if not launch.spec.sync:
+        return launch
+    from orch.store import snapshot
+
+    return snapshot.with_snapshot(launch, home)
 
 
 def describe(folder: JobFolder, launch: Launch) -> None:
@@ -82,8 +91,8 @@ class Jobs:
         self._add_known_nodes(row)
         for job_id, runner in self.runners.items():
             for session in runner.sessions if not runner.job.finished else ():
-                found = row(session.seat.host.name)
-                found["used"] += len(session.seat.host.slots)
+                found = row(session.placement.host.name)
+                found["used"] += len(session.placement.host.slots)
                 found["jobs"].append(job_id)
                 if session.greeted and session.silence > 5:
                     found |= {"health": "silent", "reason": f"no answer for {session.silence:.0f} s"}
@@ -134,7 +143,7 @@ class Service(Jobs):
             hosts = request.hosts or pool[: request.nodes]
             anchored = submission.anchor(spec, folder or os.getcwd())
             launch = submission.resolve(anchored, hosts, os.environ if environ is None else environ, attached=False)
-            launch = submission.with_snapshot(launch, self.home)
+            launch = with_snapshot(launch, self.home)
             stored = self.home.job(launch.id)
             try:
                 stored.create()
@@ -236,7 +245,7 @@ class Service(Jobs):
             return
         self._say(f"job {folder.id} {report['state']}" + (f": {report['cause']['message']}" if report["cause"] else ""))
         attempt = runner.job.attempt
-        unclean = [node.seat.host.name for node in attempt.nodes if node.cleanup == "unreachable"]
+        unclean = [node.placement.host.name for node in attempt.nodes if node.cleanup == "unreachable"]
         self.pool.release(folder.id, keep=unclean)
         if runner.journal.is_current:  # on a full disk, this is the only record of the result
             del self.runners[folder.id]

@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from orch.core.events import Connected, Heard, Lost, NodeEvent, Unreachable
-from orch.core.plan import Plan
+from orch.machines import upgrade
+from orch.machines.events import Connected, Heard, Lost, NodeEvent, Unreachable
+from orch.model.plan import Plan
 from orch.model.text import duration
 from orch.transport.channel import Channel, Dial, DialError
-from orch_agent import messages as m
-from orch_agent import wire
-
-from . import upgrade
+from orch_agent.protocol import messages as m
+from orch_agent.protocol import wire
 
 _SUSPENDED_LEASE = 7 * 86400.0
 _MOST_LINKS = 3
@@ -25,7 +24,7 @@ class Session:
     def __init__(
         self, plan: Plan, node: int, dial: Dial, report: Callable[[NodeEvent], None], epoch: int, create: bool
     ) -> None:
-        self.seat = plan.seats[node]
+        self.placement = plan.placements[node]
         self.received = 0  # the last Output passed on
         self.heard = time.monotonic()
         self.greeted = False
@@ -108,7 +107,7 @@ class Session:
 
     async def _connect(self) -> None:
         try:
-            link = await self._dial(self.seat.host, self._plan.python(self.seat.host))
+            link = await self._dial(self.placement.host, self._plan.python(self.placement.host))
         except DialError as error:
             self._next_dial = time.monotonic() + random.uniform(0.3, 1.0)
             if not self._dialled:
@@ -119,7 +118,7 @@ class Session:
         self._next_dial = time.monotonic() + min(5.0, self._lease / 2)
         attach = m.Attach(
             version=m.VERSION,
-            tag=launch.tag(self._plan.attempt, self.seat.index),
+            tag=launch.tag(self._plan.attempt, self.placement.index),
             attempt=self._plan.attempt,
             epoch=self._epoch,
             create=self._create and not self.greeted and m.Stop not in self._wanted,
@@ -128,7 +127,7 @@ class Session:
             grace=launch.spec.grace,
             stop_signal=launch.spec.stop_signal,
             received=self.received,
-            stay=launch.slurm,
+            stay=bool(launch.scheduler),
         )
         # A Stop goes alone, so that a node that missed its Start does not act on it now.
         orders = [

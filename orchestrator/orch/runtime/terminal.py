@@ -6,11 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from orch.core.prefix import Prefixer, label
+from orch.concurrency.spool import Spool
+from orch.model.prefix import Prefixer, label
 from orch.model.text import printable, size
-from orch_agent.messages import STDERR, STDOUT
-
-from .spool import Spool
+from orch_agent.protocol.messages import STDERR, STDOUT
 
 _COMFORTABLE = 4 << 20  # above this, nodes are slowed to the pace of a reader that is reading
 _MOST = 128 << 20  # above this, output is left to the stored logs

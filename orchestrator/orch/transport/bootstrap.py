@@ -45,10 +45,10 @@ main(modules, files)
 _LOADER = 'import os;exec(os.environ["ORCH_BOOT"])'
 # A Python that is stopped while it starts has set no timer yet, so a subshell resumes it until the link dismisses that.
 # `exe` tells when Python has died: `kill` alone would succeed for as long as nobody reaps it.
-_MINDER = (
+_RESUMER = (
     "(trap 'kill -s KILL $!; wait; exit' TERM; "
     "while sleep 1 & wait $!; do [ -e /proc/$$/exe ] && kill -s CONT $$ || exit; done) "
-    "</dev/null >/dev/null 2>&1 & export ORCH_MINDER=$!"
+    "</dev/null >/dev/null 2>&1 & export ORCH_RESUMER=$!"
 )
 _MARKER = re.compile(rb"\0orch-link ([0-9a-f]+)\n")
 _MOST_NOISE = 1 << 20
@@ -72,7 +72,7 @@ def _first_line(pythons: list[str]) -> bytes:
     )
     return os.fsencode(
         f"export ORCH_BOOT={shlex.quote(program)}; set -- {names}; for python; do shift; "
-        f'command -v "$python" >/dev/null || continue; {_MINDER}; '
+        f'command -v "$python" >/dev/null || continue; {_RESUMER}; '
         f'exec "$python" -I -S -X utf8 -c {shlex.quote(_LOADER)} orch-link "$@"; '
         "done; echo 'no Python was found; install python3, or set python in the job file' >&2; exit 127\n"
     )
@@ -86,10 +86,11 @@ def _bytecode(path: Path) -> bytes:
 def _bundle(compiled: bool) -> bytes:
     """Bytecode if the node's Python can run ours, which spares each node the compiling."""
     root = Path(orch_agent.__file__).parent
-    modules = {
-        f"orch_agent.{path.stem}".removesuffix(".__init__"): _bytecode(path) if compiled else path.read_text("utf-8")
-        for path in root.glob("*.py")
-    }
+    modules: dict[str, bytes | str] = {}
+    for path in root.rglob("*.py"):
+        if path.parent.name != "probe":
+            name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
+            modules[name] = _bytecode(path) if compiled else path.read_text("utf-8")
     files = {}
     for path in root.glob("probe/*.py"):
         folder = "" if path.stem == "sitecustomize" else "_orch_probe/"

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from orch.core.hosts import Host
+from orch.model.hosts import Host
 from orch.model.text import printable
 
 BOOT_WAIT = 45  # seconds that each stage of a login waits for its input

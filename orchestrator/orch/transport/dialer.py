@@ -3,8 +3,8 @@
 import os
 import sys
 
-from orch.core.hosts import Host
-from orch.core.plan import Launch
+from orch.model.hosts import Host
+from orch.model.launch import Launch
 
 from . import process
 from .bootstrap import boot
@@ -35,7 +35,7 @@ class Dialer:
         board = self._switchboard
         if self._launch.runs_here(host):
             return await boot(await process.start(["sh", "-c", SCRIPT]), sys.executable)
-        if self._launch.slurm:
+        if self._launch.route == "srun":
             return await boot(await _srun(host), "python3", python, "python")
         if board and await board.is_online(host.name):
             return await boot(await board.open(host.name), "python3", python, "python")

@@ -7,8 +7,8 @@ import re
 import time
 from collections import defaultdict
 
-from orch.core.hosts import Host
-from orch.core.spec import Ssh
+from orch.model.hosts import Host
+from orch.model.spec import Ssh
 
 from . import process, sshconfig
 from .bootstrap import BootError, boot

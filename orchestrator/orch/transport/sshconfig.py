@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orch.core.hosts import Host
-from orch.core.spec import Ssh
+from orch.model.hosts import Host
+from orch.model.spec import Ssh
 
 from .channel import DialError
 

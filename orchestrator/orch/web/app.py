@@ -17,12 +17,12 @@ from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from orch import __version__
-from orch.core import jobfile
+from orch.inputs import jobfile
 from orch.model.text import InputError, printable
-from orch.runtime.catalog import NoSuchJob
 from orch.runtime.client import Unreachable
 from orch.runtime.service import Jobs, Service
-from orch.runtime.store import DamagedJob
+from orch.store.catalog import NoSuchJob
+from orch.store.folder import DamagedJob
 
 from . import agents, models, routes
 from .access import Access, Tokens

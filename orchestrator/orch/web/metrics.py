@@ -6,9 +6,8 @@ from typing import get_args
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from orch.model.report import State
 from orch.runtime.service import Jobs
-
-from .models import State
 
 _SAMPLED = {
     "cpu": ("orch_job_cpu_cores", "Cores in use by the ranks."),

@@ -7,12 +7,12 @@ from fastapi import APIRouter, Header, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from orch.core import hosts
-from orch.core.job import FINISHED
-from orch.core.pool import Request
+from orch.inputs import hostfile
+from orch.machines.pool import Request
+from orch.model.report import FINISHED, Report, Sample, State
 from orch.runtime.client import LocalClient
-from orch.runtime.reading import PAGE, LogText
 from orch.runtime.service import Jobs, Service
+from orch.store.reading import PAGE, LogText
 
 from . import models, streams
 
@@ -37,7 +37,7 @@ def read_routes(jobs: Jobs) -> APIRouter:
 
     @router.get("/jobs", response_model=models.Page)
     async def list_jobs(
-        offset: Count = 0, limit: Annotated[int, Query(ge=1, le=1000)] = 50, state: models.State | None = None
+        offset: Count = 0, limit: Annotated[int, Query(ge=1, le=1000)] = 50, state: State | None = None
     ) -> Response:
         """Newest first."""
         entries, total = jobs.page(offset, limit, state)
@@ -45,7 +45,7 @@ def read_routes(jobs: Jobs) -> APIRouter:
         body = b'{"jobs":[%b],"total":%d,"next":%b}' % (b",".join(e.json for e in entries), total, following.encode())
         return Response(body, media_type="application/json")
 
-    @router.get("/jobs/{id}", response_model=models.Report)
+    @router.get("/jobs/{id}", response_model=Report)
     async def get_job(id: str) -> Response:
         return _json(jobs.report(id))
 
@@ -90,7 +90,7 @@ def read_routes(jobs: Jobs) -> APIRouter:
             return _json({"live": True, "groups": await runner.stacks()})
         return await _pass_on(jobs, id, "GET", "stacks")
 
-    @router.get("/jobs/{id}/samples", response_model=list[models.Sample])
+    @router.get("/jobs/{id}/samples", response_model=list[Sample])
     async def get_samples(id: str) -> Response:
         """Resource use over time."""
         if runner := jobs.runners.get(id):
@@ -109,7 +109,7 @@ def read_routes(jobs: Jobs) -> APIRouter:
 def control_routes(jobs: Jobs) -> APIRouter:
     router = APIRouter()
 
-    @router.post("/jobs/{id}/cancel", response_model=models.Report)
+    @router.post("/jobs/{id}/cancel", response_model=Report)
     async def cancel_job(id: str, order: models.CancelOrder | None = None) -> Response:
         """Begins the stop and returns. A job that has ended is left as it is."""
         if jobs.report(id)["state"] not in FINISHED:
@@ -118,7 +118,7 @@ def control_routes(jobs: Jobs) -> APIRouter:
             await jobs.cancel(jobs.runners[id], bool(order and order.force))
         return _json(jobs.report(id))
 
-    @router.post("/jobs/{id}/signal", response_model=models.Report)
+    @router.post("/jobs/{id}/signal", response_model=Report)
     async def signal_job(id: str, order: models.SignalOrder) -> Response:
         if (state := jobs.report(id)["state"]) not in ("running", "stopping"):
             raise HTTPException(409, f"the job has no ranks to signal: its state is {state}")
@@ -133,12 +133,12 @@ def control_routes(jobs: Jobs) -> APIRouter:
 def server_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    @router.post("/jobs", status_code=201, response_model=models.Report)
+    @router.post("/jobs", status_code=201, response_model=Report)
     async def submit_job(order: models.Submission) -> Response:
         request = Request(nodes=order.nodes or 0)
         if order.hostfile is not None:
-            listed = await run_in_threadpool(hosts.parse, order.hostfile, "hostfile")
-            chosen = hosts.select(listed.hosts, order.include, order.exclude)
+            listed = await run_in_threadpool(hostfile.parse, order.hostfile, "hostfile")
+            chosen = hostfile.select(listed.hosts, order.include, order.exclude)
             request = Request(hosts=chosen, exact=bool(order.include or order.exclude))
         return _json(await service.submit(order.job, request, order.environ, order.folder), 201)
 

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable
 
 from starlette.concurrency import run_in_threadpool
 
-from orch.core.report import Report
-from orch.runtime.reading import LogText, is_over
+from orch.model.report import Report, is_over
 from orch.runtime.service import Jobs
+from orch.store.reading import LogText
 
 _POLL = 0.2
 _KEEPALIVE = 15.0

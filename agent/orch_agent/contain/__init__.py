@@ -1,0 +1,1 @@
+"""Keeping hold of every process of an attempt, and ending them."""

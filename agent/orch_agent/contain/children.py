@@ -1,0 +1,73 @@
+"""Starting children from worker threads while the loop alone collects exits."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..loop import Loop
+from . import procs, reaper
+
+
+class Children:
+    def __init__(self, loop: Loop) -> None:
+        self.closed = False  # once stopping, nothing new may start
+        self._loop = loop
+        self._watchers: dict[int, Callable[[int], object]] = {}
+        self._early: dict[int, int] = {}  # exits collected before the starting thread could name its child
+
+    def start(self, argv: Sequence[str], env: dict[str, str], **options: Any) -> int:
+        """Start a child in its own session. The kernel kills its group if the agent dies."""
+        if self.closed:
+            raise InterruptedError("the job is stopping")
+        tripwire, held = os.pipe()  # `held` stays open for as long as the agent lives
+        try:
+            options.setdefault("stdin", subprocess.DEVNULL)
+            inherited = (tripwire, *options.pop("pass_fds", ()))
+            child = subprocess.Popen(argv, env=env, start_new_session=True, pass_fds=inherited, **options)
+            child.returncode = 0  # or Popen would collect the exit itself when it is garbage
+            try:
+                procs.signal_on_activity(tripwire, -child.pid, signal.SIGKILL)
+            except ProcessLookupError:
+                os.close(held)
+        finally:
+            os.close(tripwire)
+        return child.pid
+
+    def watch(self, pid: int, on_exit: Callable[[int], object]) -> None:
+        if pid in self._early:
+            on_exit(self._early.pop(pid))
+        else:
+            self._watchers[pid] = on_exit
+
+    def run(self, argv: Sequence[str], env: dict[str, str], timeout: float | None = None, **options: Any) -> int:
+        """From a worker thread: run a child to its end. A stop of the job ends it too."""
+        pid = self.start(argv, env, **options)
+        statuses: list[int] = []
+        ended = threading.Event()
+
+        def on_exit(status: int) -> None:
+            statuses.append(status)
+            ended.set()
+
+        self._loop.call(lambda: self.watch(pid, on_exit))
+        if not ended.wait(timeout):
+            procs.send(-pid, signal.SIGKILL)
+            raise TimeoutError(f"no answer in {timeout:g} s")
+        return statuses[0]
+
+    def collect(self) -> bool:
+        """True when the tree is empty and no thread can add to it."""
+        if not self._loop.busy_threads:
+            self._early.clear()
+        return reaper.reap(self._exited) and not self._loop.busy_threads
+
+    def _exited(self, pid: int, status: int) -> None:
+        if pid in self._watchers:
+            self._watchers.pop(pid)(status)
+        else:
+            self._early[pid] = status

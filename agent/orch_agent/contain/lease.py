@@ -1,0 +1,52 @@
+"""The agent's lease and stop escalation, with no I/O and no clock.
+
+An agent runs until it is told to stop or its lease ends. From then on there is one deadline: the stop signal until
+`kill_at`, KILL until the tree is empty. An expired lease never revives, and its grace counts from the expiry however
+late the agent notices. That is what lets a coordinator be sure, without hearing from it, that a node is empty.
+"""
+
+from __future__ import annotations
+
+from ..protocol.messages import KILL_WAIT
+
+NEVER = float("inf")
+
+
+class Lease:
+    def __init__(self, now: float, seconds: float, grace: float) -> None:
+        self.end = now + seconds
+        self.kill_at = NEVER
+        self.released = False
+        self._seconds = seconds
+        self.grace = grace
+
+    @property
+    def stopping(self) -> bool:
+        return self.kill_at != NEVER
+
+    def renew(self, echo: float, seconds: float, now: float) -> None:
+        granted = now if echo < 0 else min(echo, now)
+        # After Ctrl-Z the coordinator answers old beats first, and those answers must not cut the long lease short.
+        stale = granted + seconds < self.end and now - granted > seconds / 2
+        # Once stopping, a renewal only buys time to hand over the result.
+        if not stale and (self.stopping or now < self.end):
+            self.end = granted + seconds
+
+    def expired(self, now: float) -> bool:
+        return now >= self.end
+
+    def stop(self, now: float) -> None:
+        self.kill_at = min(self.kill_at, min(now, self.end) + self.grace)
+
+    def kill(self, now: float) -> None:
+        self.kill_at = min(self.kill_at, now)
+
+    def gives_up(self, now: float) -> bool:
+        return now >= self.kill_at + KILL_WAIT
+
+    def may_exit(self, now: float) -> bool:
+        """Whether an agent with an empty tree has nobody left to tell."""
+        return self.released or self.expired(now)
+
+    def beat_interval(self, ranks_blocked: bool) -> float:
+        return min(0.3 if ranks_blocked else 1.0, self._seconds / 6)

@@ -1,0 +1,1 @@
+"""Preparing a node, and starting its ranks."""

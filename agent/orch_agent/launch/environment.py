@@ -1,0 +1,85 @@
+"""The environment that a node's ranks share, built on the node."""
+
+from __future__ import annotations
+
+import os
+from typing import IO
+
+from ..contain.children import Children
+from ..observe.redaction import Redactor
+from ..protocol.messages import EnvStep, LaunchError
+
+DEVICES = "CUDA_VISIBLE_DEVICES"
+
+_QUOTED, _SEARCHED = 2000, 1 << 20  # bytes of a failed setup's output
+
+# The script comes on a descriptor, since it may hold secrets and argv is public. If it fails, the trap tells which
+# secrets it had exported.
+_SETUP = (
+    "trap '{{ command -p env -0 >&{exported}; }} 2>/dev/null' EXIT; "
+    'eval "$(cat <&{script})" || exit; command -p env -0 >&{result}'
+)
+
+
+def build(steps: list[EnvStep], workdir: str, children: Children) -> dict[str, str]:
+    """Apply the steps, in order, to the login's environment."""
+    env = dict(os.environ)
+    for kind, subject, parts in steps:
+        if isinstance(subject, dict):
+            env = dict(subject) if kind == "replace" else {**env, **subject} if kind == "set" else {**subject, **env}
+        elif kind == "expand":
+            env[subject] = expand(parts, env)
+        elif kind == "path":
+            folder, path = os.path.expanduser(subject), env.get("PATH", os.defpath)
+            env["PATH"] = path if folder in path.split(":") else f"{folder}:{path}"
+        else:
+            env = _run_setup(subject, env, workdir, children)
+    return env
+
+
+def expand(parts: list[str | list[str]], env: dict[str, str]) -> str:
+    return "".join(part if isinstance(part, str) else env.get(part[0]) or part[1] for part in parts)
+
+
+def _run_setup(script: str, env: dict[str, str], workdir: str, children: Children) -> dict[str, str]:
+    from tempfile import TemporaryFile  # slow to import, and most jobs have no setup
+
+    # Files, not pipes: a daemon that the script starts would hold a pipe open.
+    with TemporaryFile() as source, TemporaryFile() as result, TemporaryFile() as exported, TemporaryFile() as output:
+        source.write(os.fsencode(script))
+        source.seek(0)
+        files = {"script": source.fileno(), "result": result.fileno(), "exported": exported.fileno()}
+        argv = ["bash", "--norc", "-c", _SETUP.format(**files), "setup"]
+        status = children.run(argv, env, cwd=workdir, stdout=output, stderr=output, pass_fds=tuple(files.values()))
+        found = _read_variables(result)
+        if found and not status:
+            return found
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _SEARCHED))
+        printed, redactor = output.read(), Redactor()
+        redactor.learn(env)
+        redactor.learn(_read_variables(exported))
+        redactor.learn_assignments(script + "\n" + printed.decode(errors="replace"))
+        said = redactor.tail(printed, _QUOTED).strip()
+        ending = f"failed with status {status}" if status else "called exit or exec, so it left no environment"
+        raise LaunchError("setup", f"setup {ending}; run it there with bash to see why\n{said}".strip())
+
+
+def _read_variables(file: IO[bytes]) -> dict[str, str]:
+    file.seek(0)
+    entries = os.fsdecode(file.read()).split("\0")[:-1]
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def choose_devices(env: dict[str, str], slots: list[int], mode: str) -> None:
+    if mode == "keep":
+        return
+    if mode == "set" or DEVICES not in env:
+        env[DEVICES] = ",".join(map(str, slots))
+    elif env[DEVICES] not in ("", "-1", "NoDevFiles"):  # these hide all devices on purpose
+        allowed = [device.strip() for device in env[DEVICES].split(",")]
+        if max(slots) >= len(allowed):
+            raise LaunchError(
+                "devices",
+                f"slot {max(slots)} is asked for, but {DEVICES} there allows only {len(allowed)}; lower slots=",
+            )
+        env[DEVICES] = ",".join(allowed[slot] for slot in slots)

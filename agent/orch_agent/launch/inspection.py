@@ -1,0 +1,59 @@
+"""The facts that `orch check` asks a node for. The coordinator judges them."""
+
+from __future__ import annotations
+
+import json
+import os
+from tempfile import TemporaryFile
+
+from ..contain.children import Children
+from ..protocol.messages import Facts
+from .environment import DEVICES
+from .prepare import Ready, which
+
+# Package metadata, because importing torch takes seconds and may claim a GPU.
+_VERSIONS = """
+import json, platform
+from importlib import metadata
+found = {"python": platform.python_version()}
+for name in ("torch", "deepspeed"):
+    try:
+        found[name] = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        found[name] = ""
+print(json.dumps(found))
+"""
+
+
+def inspect(ready: Ready, children: Children) -> Facts:
+    def run(*argv: str) -> tuple[bool, str]:
+        with TemporaryFile() as output:
+            try:
+                status = children.run(argv, ready.env, 30, cwd=ready.workdir, stdout=output, stderr=output)
+            except OSError as error:
+                return False, str(error)
+            output.seek(0)
+            return status == 0, output.read(1 << 20).decode(errors="replace").strip()
+
+    facts: Facts = {"disk": _free(ready.workdir), "shm": _free("/dev/shm"), "devices": ready.env.get(DEVICES)}
+    if ready.python:
+        worked, text = run(ready.python, "-c", _VERSIONS)
+        try:
+            facts["versions"] = json.loads(text.splitlines()[-1] if worked else "")
+        except (ValueError, IndexError):
+            facts["python_error"] = text[-300:] or "it printed nothing"
+    if smi := which("nvidia-smi", ready.env, "/"):
+        form = "--format=csv,noheader,nounits"
+        worked, text = run(smi, "--query-gpu=index,uuid,name", form)
+        facts.update({"gpus": text} if worked else {"gpu_error": text})
+        worked, text = run(smi, "--query-compute-apps=gpu_uuid,pid,used_memory,process_name", form)
+        facts["gpu_processes"] = text if worked else ""
+    return facts
+
+
+def _free(path: str) -> int:
+    try:
+        usage = os.statvfs(path)
+    except OSError:
+        return 0
+    return usage.f_bavail * usage.f_frsize

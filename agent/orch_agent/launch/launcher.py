@@ -1,0 +1,152 @@
+"""Carries out the coordinator's launch orders, each once, off the loop."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..contain import ownership
+from ..contain.children import Children
+from ..loop import Loop
+from ..observe import aborts, usage
+from ..observe.probeserver import ProbeServer
+from ..observe.ranks import Ranks, Spawned
+from ..protocol.messages import (
+    Blobs,
+    Inspect,
+    Inspected,
+    LaunchError,
+    LaunchFailed,
+    Message,
+    Prepare,
+    Prepared,
+    Reach,
+    Reached,
+    Start,
+    Started,
+    SyncFile,
+)
+from . import environment, network, prepare, spawn
+
+if TYPE_CHECKING:
+    from .sync import Receiver
+
+
+class Launcher:
+    def __init__(
+        self,
+        loop: Loop,
+        children: Children,
+        ranks: Ranks,
+        probe_server: ProbeServer,
+        tag: int,
+        probe_files: dict[str, bytes],
+        state: Callable[[Message], None],
+    ) -> None:
+        self.usage = usage.UsageMeter()
+        self._loop = loop
+        self._children = children
+        self._ranks = ranks
+        self._probe_server = probe_server
+        self._tag = tag
+        self._probe_files = probe_files
+        self._state = state
+        self._obeyed: set[type] = set()
+        self._ready: prepare.Ready | None = None
+        self._port: network.MasterPort | None = None
+        self._receiver: Receiver | None = None
+
+    def obey(self, order: Message) -> None:
+        if isinstance(order, Blobs) and self._receiver:
+            self._receiver.deliver(order)
+        if type(order) in self._obeyed or self._children.closed:
+            return
+        if not isinstance(order, Reach):  # a new coordinator may ask about a new port
+            self._obeyed.add(type(order))
+        if isinstance(order, Prepare):
+            self._work("setup", partial(self._prepare, order))
+        elif isinstance(order, Reach):
+            self._work("port", lambda: Reached(network.reach(*order)))
+        elif isinstance(order, Inspect):
+            self._work("setup", self._inspect)
+        elif isinstance(order, Start) and self._ready:
+            if self._port:
+                self._port.free(self._loop)
+            self._work("start", partial(self._start, order, self._ready))
+
+    def abandon(self) -> None:
+        self._children.closed = True
+        if self._receiver:
+            self._receiver.deliver(None)
+
+    def _work(self, topic: str, task: Callable[[], Message]) -> None:
+        def run() -> None:
+            try:
+                result = task()
+            except LaunchError as error:
+                result = LaunchFailed(*error.args)
+            except Exception as error:
+                result = LaunchFailed(topic, f"{topic} failed: {error}")
+            if not self._children.closed:
+                self._loop.call(lambda: self._state(result))
+
+        self._loop.in_thread(run)
+
+    def _prepare(self, order: Prepare) -> Prepared:
+        workdir = order.workdir
+        if order.sync:
+            from .sync import Receiver
+
+            self._receiver = Receiver(self._children, lambda want: self._loop.call(lambda: self._state(want)))
+            workdir = self._receiver.unpack(order.sync["job"], [SyncFile(*entry) for entry in order.sync["files"]])
+        self._ready = prepare.prepare(order, workdir, self._children)
+        if order.listen < 0:
+            return Prepared(self._ready.workdir, [], 0, "")
+        port = self._port = network.MasterPort(order.listen, order.preferred_port)
+        self._loop.call(lambda: port.serve(self._loop))
+        return Prepared(self._ready.workdir, network.candidates(), port.number, port.word)
+
+    def _inspect(self) -> Inspected:
+        from .inspection import inspect
+
+        return Inspected(inspect(self._ready or prepare.Ready("/", "", [], dict(os.environ)), self._children))
+
+    def _start(self, order: Start, ready: prepare.Ready) -> Started:
+        ready.env[ownership.VARIABLE] = str(self._tag)
+        self._probe_server.redactor.learn(ready.env)
+        self._ranks.survives_errors = not aborts.tears_down(ready.env)
+        self._probe_server.folder = ownership.make_scratch(self._tag, self._probe_files) if order.probe else ""
+        probe = (self._probe_server.folder, self._probe_server.name) if self._probe_server.folder else None
+        pids = []
+        for spawned in spawn.start_ranks(order, ready, probe, self._children):
+            pids.append(spawned.pid)
+            self._loop.call(partial(self._adopt, spawned))
+        self._watch_gpus(ready)
+        return Started(pids)
+
+    def _adopt(self, spawned: Spawned) -> None:
+        self._ranks.add(spawned)
+        self._children.watch(spawned.pid, partial(self._ranks.exited, spawned.rank))
+
+    def _watch_gpus(self, ready: prepare.Ready) -> None:
+        program = prepare.which("nvidia-smi", ready.env, "/")
+        if not program:
+            return
+        self.usage.devices = ready.env.get(environment.DEVICES, "").split(",")
+        readings, end = os.pipe()
+
+        def read() -> None:
+            data = os.read(readings, 65536)
+            self.usage.read_gpus(data.decode(errors="replace"))
+            if not data:
+                self._loop.forget(readings)
+
+        try:
+            self._children.start([program, *usage.GPU_QUERY], ready.env, stdout=end)
+        except OSError:
+            return  # charts are not worth a job
+        finally:
+            os.close(end)
+        self._loop.call(lambda: self._loop.watch(readings, read))

@@ -1,0 +1,49 @@
+"""The first phase of a launch: all that can fail before any rank starts. Runs in a worker thread."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from ..contain.children import Children
+from ..protocol.messages import LaunchError, Prepare
+from . import environment
+
+
+class Ready(NamedTuple):
+    workdir: str
+    python: str
+    argv: list[str]
+    env: dict[str, str]
+
+
+def prepare(order: Prepare, workdir: str, children: Children) -> Ready:
+    workdir = os.path.expanduser(workdir)
+    if not os.path.isdir(workdir) or not os.access(workdir, os.X_OK):
+        raise LaunchError(
+            "folder", f"the folder {workdir} is missing or closed; create it, set workdir, or use sync: true"
+        )
+    env = environment.build(order.steps, workdir, children)
+    env["PWD"] = workdir
+    environment.choose_devices(env, order.slots, order.devices)
+    python = which(order.python, env, workdir)
+    argv = list(order.argv)
+    if order.needs_python and not python:
+        raise LaunchError("interpreter", f"the interpreter {order.python} is missing; install it, or set python")
+    if order.script and not os.path.exists(os.path.join(workdir, os.path.expanduser(order.script))):
+        path = os.path.join(workdir, order.script)
+        raise LaunchError("script", f"the script {path} is missing; copy it there, or use sync: true")
+    if order.needs_python:
+        argv = [python, *(os.path.expanduser(word) if word == order.script else word for word in argv)]
+    elif not which(argv[0], env, workdir):
+        raise LaunchError("script", f"the command {argv[0]} is missing or not executable; check its path and mode")
+    return Ready(workdir, python, argv, env)
+
+
+def which(program: str, env: dict[str, str], workdir: str) -> str:
+    program = os.path.expanduser(program)
+    for folder in [""] if "/" in program else env.get("PATH", os.defpath).split(":"):
+        path = os.path.join(workdir, folder, program)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    return ""

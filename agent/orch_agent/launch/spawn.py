@@ -1,0 +1,88 @@
+"""The second phase of a launch: starting the ranks. Runs in a worker thread."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ..contain import procs
+from ..contain.children import Children
+from ..observe.lastwords import LogFile
+from ..observe.ranks import Spawned
+from ..protocol.messages import STDERR, STDOUT, LaunchError, Start
+from . import network
+from .prepare import Ready
+
+_F_SETPIPE_SZ = 1031
+_GLOO = "GLOO_SOCKET_IFNAME"
+
+
+def start_ranks(order: Start, ready: Ready, probe: tuple[str, str] | None, children: Children) -> Iterator[Spawned]:
+    """`probe` is the folder that holds it and the socket that it reports to."""
+    shared = dict(ready.env)
+    if order.shared_network and _GLOO not in shared and (interface := network.gloo_interface(order.master)):
+        shared[_GLOO] = interface
+    if probe:
+        shared["PYTHONPATH"] = _with_probe(shared.get("PYTHONPATH", ""), probe[0], ready.workdir)
+    shared.pop("ORCH_PROBE_PARENT", None)
+    shares = _share_cores(order.cores, len(order.ranks)) if order.cores else []
+    for rank, arguments, variables in order.ranks:
+        env = {**shared, **variables, "ORCH_PROBE": f"{probe[1]} {rank} {order.world_size}" if probe else ""}
+        if shares:
+            cores = shares[int(env["LOCAL_RANK"])]
+            os.sched_setaffinity(0, cores)  # of this thread only; the child inherits it
+            env["OMP_NUM_THREADS"] = str(len(cores))
+        path = os.path.join(ready.workdir, f"{order.log_prefix}_rank{rank}.log") if order.log_prefix else ""
+        pipes, ends = ({}, [_open_log(path)]) if path else _open_pipes()
+        log = LogFile(path, os.fstat(ends[0]).st_size) if path else None
+        try:
+            pid = children.start(ready.argv + arguments, env, cwd=ready.workdir, stdout=ends[0], stderr=ends[-1])
+        finally:
+            for end in ends:
+                os.close(end)
+        yield Spawned(rank, pid, pipes, log)
+
+
+def _with_probe(path: str, probe: str, workdir: str) -> str:
+    """Last, so that the user's order stands, unless their own sitecustomize would hide it. It chains to theirs."""
+    if not path:
+        return probe
+    names = ("sitecustomize.py", "sitecustomize")
+    hidden = any(os.path.exists(os.path.join(workdir, folder, name)) for folder in path.split(":") for name in names)
+    return f"{probe}:{path}" if hidden else f"{path}:{probe}"
+
+
+def _open_pipes() -> tuple[dict[int, int], list[int]]:
+    pipes, ends = {}, []
+    for stream in (STDOUT, STDERR):
+        pipes[stream], end = os.pipe()
+        ends.append(end)
+        os.set_blocking(pipes[stream], False)
+        with suppress(OSError):
+            fcntl.fcntl(end, _F_SETPIPE_SZ, 256 << 10)
+    return pipes, ends
+
+
+def _open_log(path: str) -> int:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+
+def _share_cores(wanted: str, ranks: int) -> list[list[int]]:
+    cores: list[int] = []
+    if wanted == "all":
+        physical: dict[object, int] = {}
+        for cpu in sorted(os.sched_getaffinity(0)):
+            siblings = procs.read_file(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+            physical.setdefault(siblings or cpu, cpu)
+        cores += physical.values()
+    else:
+        for part in wanted.split(","):
+            first, _, last = part.partition("-")
+            cores += range(int(first), int(last or first) + 1)
+    each = len(cores) // ranks
+    if not each:
+        raise LaunchError("start", f"{ranks} ranks cannot be bound to {len(cores)} cores; drop --bind_cores_to_rank")
+    return [cores[index * each : (index + 1) * each] for index in range(ranks)]

@@ -1,0 +1,119 @@
+"""Receiving a snapshot of the working folder. Contents are cached by digest, so only new ones travel."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import queue
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from ..contain.children import Children
+from ..protocol.messages import Blobs, LaunchError, Piece, SyncFile, Want
+
+_BATCH = 1 << 20
+_KEEP = 30 * 86400  # seconds that unused contents stay in the cache
+
+
+class Receiver:
+    def __init__(self, children: Children, ask: Callable[[Want], None]) -> None:
+        self._children = children
+        self._ask = ask
+        self._replies: queue.Queue[Blobs | None] = queue.Queue()
+        self._cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "orch", "sync")
+        self._suffix = f".{os.urandom(6).hex()}.part"  # nodes may share a home and unpack side by side
+
+    def deliver(self, reply: Blobs | None) -> None:
+        self._replies.put(reply)
+
+    def unpack(self, job: str, files: list[SyncFile]) -> str:
+        """The job's folder. A later attempt finds it as the earlier one left it."""
+        data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+        folder = os.path.join(data, "orch", "work", job)
+        if os.path.isdir(folder):
+            return folder
+        staging = folder + self._suffix
+        try:
+            for path in (self._cache, staging):
+                os.makedirs(path, mode=0o700, exist_ok=True)
+            self._fetch({digest: size for _, digest, size, _, _ in files if digest})
+            for name, digest, _, mode, target in files:
+                self._place(os.path.join(staging, name), digest, mode, target)
+            try:
+                os.rename(staging, folder)
+            except OSError:
+                if not os.path.isdir(folder):
+                    raise
+        except OSError as error:
+            raise LaunchError("sync", f"the snapshot could not be unpacked in {folder}: {error}") from None
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        self._expire()
+        return folder
+
+    def _place(self, path: str, digest: str, mode: int, target: str) -> None:
+        self._check_wanted()
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if target:
+            os.symlink(target, path)
+        elif digest:
+            shutil.copyfile(os.path.join(self._cache, digest), path)  # not a link: the job may write to it
+            os.chmod(path, mode)
+        else:
+            os.makedirs(path, exist_ok=True)
+
+    def _fetch(self, sizes: dict[str, int]) -> None:
+        missing = {}
+        for digest, size in sizes.items():
+            try:
+                os.utime(os.path.join(self._cache, digest))
+            except FileNotFoundError:
+                missing[digest] = size
+        check = hashlib.sha256()
+        for request, pieces in enumerate(_batches(missing)):
+            data = self._request(Want(request, pieces))
+            for digest, offset, length in pieces:
+                path = os.path.join(self._cache, digest)
+                with open(path + self._suffix, "ab") as file:
+                    file.write(data[:length])
+                check.update(data[:length])
+                data = data[length:]
+                if offset + length == missing[digest]:
+                    if check.hexdigest() != digest:
+                        raise LaunchError("sync", "the snapshot arrived damaged; submit the job again")
+                    os.rename(path + self._suffix, path)
+                    check = hashlib.sha256()
+
+    def _request(self, want: Want) -> memoryview:
+        self._ask(want)
+        while True:
+            self._check_wanted()
+            reply = self._replies.get()
+            if reply and reply.request == want.request:
+                return memoryview(reply.data)
+
+    def _check_wanted(self) -> None:
+        if self._children.closed:
+            raise LaunchError("sync", "the job is stopping")
+
+    def _expire(self) -> None:
+        for entry in list(os.scandir(self._cache)):
+            with suppress(OSError):
+                if time.time() - entry.stat().st_mtime > _KEEP:
+                    os.unlink(entry.path)
+
+
+def _batches(sizes: dict[str, int]) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
+    total = 0
+    for digest, size in sizes.items():
+        for offset in range(0, size or 1, _BATCH):
+            batch.append(Piece(digest, offset, min(_BATCH, size - offset)))
+            total += batch[-1].length + 100
+            if total >= _BATCH:
+                yield batch
+                batch, total = [], 0
+    if batch:
+        yield batch

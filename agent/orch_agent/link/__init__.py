@@ -1,0 +1,1 @@
+"""The node's end of a connection to the coordinator."""

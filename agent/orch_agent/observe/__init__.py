@@ -1,0 +1,1 @@
+"""Following the ranks: their output, their probes and how they end."""

@@ -1,0 +1,66 @@
+"""What one probe has said of its process."""
+
+from __future__ import annotations
+
+import marshal
+import socket
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from ..protocol import evidence
+from .master import MasterCheck
+
+_ENDING = 3.0  # an interpreter that has torch loaded needs a second or two to exit
+
+
+class Probe:
+    def __init__(self, connection: socket.socket, pid: int) -> None:
+        self.socket = connection
+        self.pid = pid
+        self.rank = -1
+        self.role = "python"  # or "member" when it is this rank of the job's world, or a DataLoader's "worker"
+        self.open = True
+        self.heard = 0.0
+        self.dump_descriptor = -1
+        self.progress: evidence.Progress = {
+            "visibility": "stacks", "collectives": 0, "moves": 0, "waiting": False, "unfinished": False,
+        }  # fmt: skip
+        self.snapshot: evidence.Snapshot | None = None
+        self.serial = 0  # of the snapshot that the coordinator has
+        self.master_check: MasterCheck | None = None
+        self.last: evidence.Snapshot | None = None  # its snapshot when the script ended
+        self.ended_at = 0.0
+        self.left = False  # untold, it had closed its process groups or begun to exit
+        self.error: evidence.Error | None = None
+        self.error_at = 0.0
+        self.stuck = False  # its script has ended with the error, or has stopped moving while it cleans up
+        self.survives_errors = False  # it has asked torch not to abort on NCCL's errors
+        self.disturbed = False  # we signalled it for its stack, so how it ends is our doing
+        self.inside: evidence.Inside | None = None
+        self._buffer = b""
+
+    @property
+    def member(self) -> bool:
+        return self.role == "member"
+
+    @property
+    def crashed(self) -> bool:
+        """By itself, and for good."""
+        return bool(self.error and self.error["state"] == "crashed" and not self.error["told"])
+
+    def has_gone(self, now: float) -> bool:
+        """Peers can expect nothing more of it. A crashed process is left to end, since a wrapper may then retry."""
+        return self.last is not None and (not self.open or (not self.error and now - self.ended_at > _ENDING))
+
+    def issued(self) -> dict[str, int]:
+        view = self.last or self.snapshot
+        known = {key: group["issued"] for key, group in view["groups"].items()} if view else {}
+        counts = self.inside["issued"] if self.inside and not self.last else {}
+        return {**counts, **{key: issued for key, issued in known.items() if issued is not None}}
+
+    def decode(self, data: bytes) -> Iterator[tuple[str, Any]]:
+        self._buffer += data
+        while len(self._buffer) >= 4 and len(self._buffer) >= (end := 4 + struct.unpack_from(">I", self._buffer)[0]):
+            message, self._buffer = self._buffer[4:end], self._buffer[end:]
+            yield marshal.loads(message)

@@ -1,0 +1,319 @@
+"""The one vocabulary that coordinator and agent share.
+
+Messages are named tuples, because importing `dataclasses` and building these classes with it would slow the start
+of every node. A field added later needs a default: a newer server adopts agents that an older one started.
+
+The coordinator states what it wants and the agent states what is so. Both are safe to repeat, which is all that a
+re-attach does.
+"""
+
+from typing import Literal, NamedTuple, Optional, TypedDict, Union
+
+from . import evidence
+
+VERSION = 1
+REVISION = 1  # of what an agent reports; a coordinator reads every earlier one too
+STDOUT, STDERR = 1, 2
+AGENT_CLOSED = 86  # a link's exit status, which tells a dead agent from a broken connection
+
+KILL_WAIT = 5.0  # how long KILL gets to work before a process is called unkillable
+GUARDIAN_SLACK = 1.0  # how far an agent may overrun its lease and grace before the guardian kills for it
+
+
+# Parts of messages
+
+
+class EnvStep(NamedTuple):
+    kind: Literal["replace", "set", "default", "expand", "path", "setup"]
+    subject: Union[dict[str, str], str]  # variables; or the name to expand, a folder for PATH, or a script
+    parts: list[Union[str, list[str]]] = []  # for "expand": text, or a variable with the text to use if it is empty
+
+
+class SyncFile(NamedTuple):
+    path: str
+    digest: str  # empty for a folder or a link
+    size: int
+    mode: int
+    target: str  # of a link
+
+
+class Sync(TypedDict, total=False):
+    job: str
+    files: list[SyncFile]
+
+
+class Piece(NamedTuple):
+    digest: str
+    offset: int
+    length: int
+
+
+class RankOrder(NamedTuple):
+    rank: int
+    arguments: list[str]  # after Prepare.argv
+    variables: dict[str, str]
+
+
+class Usage(TypedDict, total=False):
+    cpu: float
+    memory: float
+    gpu: float
+    gpu_memory: float
+
+
+class Facts(TypedDict, total=False):
+    disk: int
+    shm: int
+    devices: Optional[str]
+    versions: dict[str, str]
+    python_error: str
+    gpus: str  # this and the next two are nvidia-smi's output
+    gpu_error: str
+    gpu_processes: str
+
+
+# Coordinator to node
+
+
+class Attach(NamedTuple):
+    """The first frame of a link. `tag` marks every process of this attempt on this node."""
+
+    version: int
+    tag: int
+    attempt: int
+    epoch: int
+    create: bool
+    attached: bool  # the job ends when its link closes
+    lease: float
+    grace: float
+    stop_signal: str
+    received: int = 0  # the last Output that need not be sent again
+    stay: bool = False  # the link must outlast the agent, because Slurm ends a step with its first process
+
+
+class Clean(NamedTuple):
+    """The first frame of a link that only ends what dead jobs left."""
+
+    dry_run: bool
+    tags: list[int] = []  # only these attempts, if any are given
+
+
+class Lease(NamedTuple):
+    echo: float  # the agent's own clock from a Beat, or negative for "now"
+    seconds: float
+
+
+class Prepare(NamedTuple):
+    workdir: str
+    python: str
+    argv: list[str]  # without the interpreter, if `needs_python`
+    needs_python: bool
+    script: str
+    steps: list[EnvStep]
+    slots: list[int]
+    devices: str  # "index" into the node's allowed list, "set" it, or "keep" it
+    listen: int  # on the master, its port or 0 for any; -1 elsewhere
+    sync: Sync  # empty without `sync: true`
+    preferred_port: int = 0
+
+
+class Reach(NamedTuple):
+    addresses: list[str]
+    port: int
+    word: str
+
+
+class Start(NamedTuple):
+    ranks: list[RankOrder]
+    master: str
+    world_size: int
+    shared_network: bool  # there are peers on other hosts
+    probe: bool
+    cores: str = ""  # "all", or a list such as "0-7,16", to share among the ranks
+    log_prefix: str = ""  # send output to <prefix>_rank<N>.log instead
+
+
+class Stop(NamedTuple):
+    pass
+
+
+class Kill(NamedTuple):
+    pass
+
+
+class Signal(NamedTuple):
+    name: str
+
+
+class Credit(NamedTuple):
+    seq: int
+
+
+class AskStacks(NamedTuple):
+    request: int
+    last_resort: bool  # the ranks are about to be killed, so a signal may be used
+
+
+class AskArrivals(NamedTuple):
+    window: int
+
+
+class AskTrace(NamedTuple):
+    """Leave to read NCCL's recorder where that makes CUDA calls. It lasts until the rank finishes a call."""
+
+    ranks: list[int]
+
+
+class Inspect(NamedTuple):
+    pass
+
+
+class Blobs(NamedTuple):
+    request: int
+    data: bytes
+
+
+class Release(NamedTuple):
+    pass
+
+
+# Node to coordinator
+
+
+class Hello(NamedTuple):
+    version: int
+    attempt: int
+    epoch: int
+    revision: int = 0
+
+
+class Refused(NamedTuple):
+    reason: str
+
+
+class Gone(NamedTuple):
+    """No agent was there, and whatever bore its tag has been ended."""
+
+    unkillable: list[int]
+
+
+class Cleaned(NamedTuple):
+    ended: list[int]
+    unkillable: list[int]
+    live_jobs: int
+
+
+class Beat(NamedTuple):
+    clock: float
+    wall: float
+    pulses: list[evidence.Pulse]
+    usage: Usage
+    wrote: bool  # there was output since the last Beat
+    lease: float = 0  # seconds that the agent may still run unheard
+    importing: bool = False  # a rank has loaded modules since the last Beat
+
+
+class Prepared(NamedTuple):
+    workdir: str
+    addresses: list[str]
+    port: int
+    word: str
+
+
+class LaunchFailed(NamedTuple):
+    topic: str  # folder, script, interpreter, setup, devices, port, sync or start
+    message: str
+
+
+class Reached(NamedTuple):
+    addresses: list[str]
+
+
+class Started(NamedTuple):
+    pids: list[int]
+
+
+class Outcome(NamedTuple):
+    """A rank exited, or crashed and lingers."""
+
+    rank: int
+    exited: bool
+    status: int  # negative for a signal
+    told: bool  # orch had asked it to stop
+    tail: str = ""
+    error: Optional[evidence.Error] = None
+    issued: dict[str, int] = {}  # collectives by group, when it ended
+    collectives: int = 0
+    left: bool = False  # untold, it had closed its process group or begun to exit
+    oom: str = ""  # the evidence, if the kernel ran out of memory
+    seen: bool = True  # a probe reported from it
+    abort: Optional[evidence.Abort] = None
+    last: Optional[evidence.Snapshot] = None  # taken when its script ended
+    tail_is_last: bool = True  # nothing came on stdout after `tail`
+
+
+class Stopping(NamedTuple):
+    """The agent began a stop that the coordinator had not asked for."""
+
+    reason: str
+    signalled: bool = False  # something on the node, such as Slurm, sent the agent a signal
+    signal: int = 0
+
+
+class Empty(NamedTuple):
+    unkillable: list[int]
+    killed: bool = False  # the stop signal was not enough
+
+
+class Output(NamedTuple):
+    seq: int
+    rank: int
+    stream: int
+    data: bytes
+
+
+class Drained(NamedTuple):
+    pass
+
+
+class Snapshot(NamedTuple):
+    rank: int
+    serial: int
+    view: evidence.Snapshot
+
+
+class Stacks(NamedTuple):
+    request: int
+    ranks: list[evidence.Stack]
+
+
+class Arrivals(NamedTuple):
+    rank: int
+    group: str
+    first_seq: int
+    times: list[float]
+
+
+class ProbeFailed(NamedTuple):
+    rank: int
+    traceback: str
+
+
+class Want(NamedTuple):
+    request: int
+    pieces: list[Piece]
+
+
+class Inspected(NamedTuple):
+    facts: Facts
+
+
+Message = Union[
+    Attach, Clean, Lease, Prepare, Reach, Start, Stop, Kill, Signal, Credit, AskStacks, AskArrivals, Inspect, Blobs,
+    Release, Hello, Refused, Gone, Cleaned, Beat, Prepared, LaunchFailed, Reached, Started, Outcome, Stopping, Empty,
+    Output, Drained, Snapshot, Stacks, Arrivals, Want, Inspected, AskTrace, ProbeFailed,
+]  # fmt: skip
+
+
+class LaunchError(Exception):
+    """Raised on a node with the two fields of a LaunchFailed."""

@@ -1,1 +1,0 @@
-"""Foreign input, turned into an ordinary job."""

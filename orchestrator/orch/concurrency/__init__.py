@@ -1,0 +1,1 @@
+"""Tasks that have an owner, and threads for work that can block."""

@@ -1,0 +1,1 @@
+"""From what users write, and from other tools' input, to a Launch."""

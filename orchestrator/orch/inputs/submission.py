@@ -1,0 +1,99 @@
+"""From the user's files and environment to a Launch. All bad input is found here, before anything starts."""
+
+import fnmatch
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from orch.model.hosts import Host
+from orch.model.launch import Launch
+from orch.model.spec import JobSpec
+from orch.model.text import InputError, count, decode, size
+
+from . import envfile, hostfile, jobfile
+from .hostfile import Hostfile
+
+FORWARDED = ("MLFLOW*", "PYTHON*", "MV2*", "UCX*", "NCCL*", "TORCH_NCCL*", "TORCH_FR_*", "GLOO*")
+_NEVER_FORWARDED = ("*_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ORCH_TOKEN", "ORCH_*_TOKEN")
+
+
+def read_text(path: str, what: str, limit: int) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{path}: cannot read the {what}: {getattr(error, 'strerror', error)}; check the path"
+        ) from None
+    if len(data) > limit:
+        raise InputError(f"{path}: too large for a {what}, whose limit is {size(limit)}; is it the right file?")
+    return decode(data, path)
+
+
+def read_hostfile(path: str) -> Hostfile:
+    return hostfile.parse(read_text(path, "hostfile", hostfile.MAX_BYTES), path)
+
+
+def read_job(path: str, overrides: Sequence[str] = (), listed: Iterable[Host] = ()) -> JobSpec:
+    spec = jobfile.parse(read_text(path, "job file", jobfile.MAX_BYTES), path, overrides, {h.name for h in listed})
+    return anchor(spec, os.path.dirname(os.path.abspath(path)))
+
+
+def anchor(spec: JobSpec, folder: str) -> JobSpec:
+    """Make paths independent of `folder`. One that starts with ~ is left for each node to expand."""
+
+    def absolute(path: str) -> str:
+        return path if path.startswith("~") else os.path.normpath(os.path.join(folder, path))
+
+    def located(section: Any) -> dict[str, Any]:
+        changes = {"workdir": absolute(section.workdir)} if section.workdir else {}
+        return changes | ({"python": absolute(section.python)} if "/" in (section.python or "") else {})
+
+    changes = located(spec)
+    if spec.script and not spec.script.startswith(("/", "~")) and os.path.exists(script := absolute(spec.script)):
+        # Relative where it can be, so that it follows a per-host or synced workdir.
+        inside = os.path.relpath(script, os.path.expanduser(changes["workdir"]))
+        changes["script"] = script if inside.startswith("../") else "./" * inside.startswith("-") + inside
+    changes["env_file"] = [os.path.expanduser(absolute(path)) for path in spec.env_file]
+    changes["hosts"] = {name: own.model_copy(update=located(own)) for name, own in spec.hosts.items()}
+    if spec.ssh.identity:
+        changes["ssh"] = spec.ssh.model_copy(update={"identity": absolute(spec.ssh.identity)})
+    return spec.model_copy(update=changes)
+
+
+def resolve(spec: JobSpec, chosen: Sequence[Host], environ: Mapping[str, str], **style: Any) -> Launch:
+    """`spec` is anchored. `style` gives the other fields of Launch."""
+    if spec.restart.spares >= len(chosen):
+        raise InputError(
+            f"restart.spares: {spec.restart.spares} would hold back all {count(len(chosen), 'host')}; lower it"
+        )
+    wanted = (*FORWARDED, *spec.forward_env)
+    launch = Launch(
+        id=secrets.token_hex(6),
+        spec=spec,
+        hosts=tuple(chosen),
+        python=spec.python or _default_python(environ),
+        forwarded={k: v for k, v in environ.items() if _matches(k, wanted) and not _matches(k, _NEVER_FORWARDED)},
+        env_files=tuple(
+            entry
+            for path in spec.env_file
+            for entry in envfile.parse(read_text(path, "env file", envfile.MAX_BYTES), path)
+        ),
+        environ={name: value for name, value in environ.items() if not _matches(name, _NEVER_FORWARDED[2:])},
+        **style,
+    )
+    if spec.master_addr in ("localhost", "127.0.0.1", "::1") and len({launch.runs_here(host) for host in chosen}) > 1:
+        raise InputError("master_addr: other hosts cannot reach a loopback address; leave it unset")
+    return launch
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _default_python(environ: Mapping[str, str]) -> str:
+    found = shutil.which("python", path=environ.get("PATH")) or shutil.which("python3", path=environ.get("PATH"))
+    return os.path.abspath(found or sys.executable)

@@ -1,0 +1,1 @@
+"""Decisions, as state machines with no I/O and no clock."""

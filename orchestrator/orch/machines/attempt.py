@@ -1,0 +1,315 @@
+"""One attempt of a job: launch, run, stop. Pure.
+
+    PREPARE -> REACH -> SPAWN -> RUN -> (SETTLE) -> STOP -> OVER
+
+Trouble in any phase leads to STOP. Every phase but RUN has a deadline, so an attempt ends whatever the nodes do or
+fail to say. Nodes report facts, which only ever add to what is known; a repeated or late one changes nothing. SETTLE
+is a short wait when the only failures so far are connection errors, whose cause a stop would hide. A step costs time
+in proportion to the nodes only when the phase changes.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from orch.diagnose import blame, failure
+from orch.model.cause import Cause
+from orch.model.plan import Placement, Plan
+from orch.model.report import Cleanup
+from orch.model.text import count, duration, fold_hosts, name_ranks
+from orch_agent.protocol import messages as m
+
+from .events import Abandon, Command, Connected, Heard, Lost, NodeEvent, Note, Send, Unreachable
+
+NEVER = float("inf")
+_SETTLE = 2.5
+_SETTLE_TIMEOUT = 6.0  # the stacks that explain a timeout may have to be forced from a rank
+_LATECOMERS = 3.0  # after one host fails to prepare, the time that others get to add their own failures
+_REPLY = 5.0  # beyond an agent's own deadline, for its answer to arrive
+_FENCE_SLACK = m.GUARDIAN_SLACK + 1.0
+
+
+class Phase(IntEnum):
+    PREPARE, REACH, SPAWN, RUN, SETTLE, STOP, OVER = range(7)
+
+
+@dataclass
+class Node:
+    placement: Placement
+    connected: bool = False
+    workdir: str = ""
+    pids: list[int] = field(default_factory=list)
+    lost: bool = False
+    cleanup: Cleanup | None = None
+    unkillable: list[int] = field(default_factory=list)
+    killed: bool = False  # the stop signal was not enough
+    lease_end: float | None = None
+
+
+class AttemptMachine:
+    def __init__(self, plan: Plan, now: float, out: list[Command]) -> None:
+        self.plan = plan
+        self.phase = Phase.PREPARE
+        self.deadline = now + plan.launch.spec.start_timeout
+        self.nodes = [Node(placement) for placement in plan.placements]
+        self.outcomes: dict[int, m.Outcome] = {}
+        self.cause: Cause | None = None  # None from STOP on means success
+        self.master: tuple[str, int] | None = None
+        self.began = self.stopped = now
+        self.kill_at = NEVER
+        self._spec = plan.launch.spec
+        self._out = out
+        self._awaited = set(range(len(self.nodes)))  # the nodes that the current phase still needs
+        self._give_up: dict[int, float] = {}
+        self._unprepared: dict[int, str] = {}
+        self._latecomers_until = NEVER
+        self._offer = m.Prepared("", [], self._spec.master_port or 0, "")
+        self._reached: dict[int, list[str]] = {}
+        self._failures: dict[object, blame.Failure] = {}
+        self._frozen = False
+        self._explanation: Cause | None = None
+        self._unfinished = sum(len(placement.ranks) for placement in plan.placements)
+        self._least: dict[str, int] = {}  # by group: the fewest collectives of a rank that exited 0
+        self._most: dict[str, int] = {}  # and the most of a victim
+
+    def begin(self) -> None:
+        self._out += (Send(index, self.plan.prepare(node.placement)) for index, node in enumerate(self.nodes))
+
+    def adopt(self, master: tuple[str, int] | None, cause: Cause | None, now: float) -> None:
+        """Carry on from what an earlier coordinator stored. The agents will state the rest."""
+        for node in self.nodes:
+            node.connected = bool(master or cause)
+        if cause:
+            self.master = master
+            self.stop(now, cause)
+        elif master:
+            self._spawn(*master, now)
+        else:
+            self.begin()
+
+    def handle(self, event: NodeEvent, now: float) -> None:
+        node = self.nodes[event.node]
+        if isinstance(event, Connected):
+            node.connected = True
+        elif isinstance(event, Unreachable) and not node.connected and self.phase == Phase.PREPARE:
+            node.cleanup = "unreachable"
+            self._not_prepared(event.node, event.reason, now)
+        elif isinstance(event, Lost) and node.cleanup in (None, "unreachable"):
+            node.lease_end = event.lease_end
+            self._give_up.setdefault(event.node, now + event.patience)
+            self._lose(event.node, event.reason, now)
+        elif isinstance(event, Heard):
+            self._hear(event.node, event.message, now)
+        self._advance(now)
+
+    def tick(self, now: float) -> None:
+        if self.phase == Phase.STOP:
+            if now >= self.kill_at:
+                self.kill(now)
+            self._awaited -= {index for index, deadline in self._give_up.items() if now >= deadline}
+            if now >= self.deadline:
+                self._awaited.clear()
+        elif self.phase == Phase.SETTLE and now >= self.deadline:
+            self.stop(now)
+        elif self.phase < Phase.RUN and now >= self.deadline:
+            late = f"not ready after {duration(self._spec.start_timeout)}; check setup and shared filesystems"
+            self._unprepared = dict.fromkeys(self._awaited, f"{late}, or raise start_timeout") | self._unprepared
+            self._fail_launch(now)
+        elif self.phase < Phase.RUN and now >= self._latecomers_until and self._all_connected():
+            self._fail_launch(now)
+        self._advance(now)
+
+    def stop(self, now: float, cause: Cause | None = None) -> None:
+        """A given cause is final. Otherwise the verdict follows the evidence until the attempt is over."""
+        if self.phase >= Phase.STOP:
+            return
+        self._frozen = cause is not None
+        self.cause = cause or self._verdict()
+        self.phase, self.stopped = Phase.STOP, now
+        self.kill_at = now + self._spec.grace
+        self.deadline = self.kill_at + m.KILL_WAIT + _REPLY
+        for index, node in enumerate(self.nodes):
+            if not node.connected:
+                node.cleanup = node.cleanup or "confirmed"  # nothing was ever sent there
+                self._out.append(Abandon(index))
+        self._awaited = {index for index, node in enumerate(self.nodes) if node.cleanup is None}
+        self._out += (Send(index, m.Stop()) for index in sorted(self._awaited))
+        if self.cause:
+            self._out.append(Note("failure" if self.cause.kind != "cancelled" else "cancel", self.cause.message))
+        if self.cause and self.master:
+            grace = duration(self._spec.grace)
+            crashed = [o.rank for o in self.outcomes.values() if o.error and not o.abort and not o.exited]
+            whom = f"the ranks, leaving {name_ranks(crashed)} to finish writing" if crashed else "all ranks"
+            self._out.append(Note("term", f"sent SIG{self._spec.stop_signal} to {whom}; KILL follows in {grace}"))
+        self._advance(now)
+
+    def explain(self, cause: Cause, now: float) -> None:
+        if self.phase in (Phase.SETTLE, Phase.STOP):
+            self._explanation = self._explanation or cause
+            self.stop(now)
+
+    def overrule(self, cause: Cause) -> None:
+        self.cause, self._frozen = cause, True
+
+    def kill(self, now: float) -> None:
+        if self.phase == Phase.STOP and self.kill_at != NEVER:
+            self.kill_at = NEVER
+            self.deadline = min(self.deadline, now + m.KILL_WAIT + _REPLY)
+            self._out += (Send(index, m.Kill()) for index in sorted(self._awaited))
+            self._out.append(Note("kill", f"sent SIGKILL to what is left on {self._names(self._awaited)}"))
+
+    def fenced_at(self) -> float:
+        """When no rank of this attempt can still be running, even on a node that cannot be asked."""
+        unheard = self.stopped + self.plan.launch.lease  # any later renewal travelled behind the Stop
+        leases = [node.lease_end or unheard for node in self.nodes if node.cleanup == "unreachable" and node.connected]
+        return max(leases) + self._spec.grace + _FENCE_SLACK if leases and self.master else 0.0
+
+    def _all_connected(self) -> bool:
+        return all(self.nodes[index].connected for index in self._awaited)
+
+    def _names(self, indexes: Iterable[int]) -> str:
+        return fold_hosts(self.nodes[index].placement.host.name for index in sorted(indexes))
+
+    def _hear(self, index: int, fact: m.Message, now: float) -> None:
+        node = self.nodes[index]
+        if isinstance(fact, m.Hello):
+            self._give_up.pop(index, None)
+        elif isinstance(fact, m.Prepared):
+            node.workdir = fact.workdir
+            if self.phase == Phase.PREPARE:
+                self._offer = fact if node.placement.index == 0 else self._offer
+                self._awaited.discard(index)
+        elif isinstance(fact, m.Reached) and self.phase == Phase.REACH and index in self._awaited:
+            self._reached[index] = fact.addresses
+            self._awaited.discard(index)
+        elif isinstance(fact, m.Started):
+            node.pids = fact.pids
+            if self.phase == Phase.SPAWN:
+                self._awaited.discard(index)
+        elif isinstance(fact, m.LaunchFailed):
+            self._not_prepared(index, fact.message, now)
+        elif isinstance(fact, m.Outcome) and fact.rank in node.placement.ranks and self.master:
+            self._rank_ended(fact, now)
+        elif isinstance(fact, m.Stopping):
+            self._lose(index, fact.reason, now, fact.signal)
+        elif isinstance(fact, m.Empty | m.Gone) and node.cleanup in (None, "unreachable"):
+            if self.phase < Phase.STOP and isinstance(fact, m.Gone):
+                self._lose(index, "its agent is gone: it was killed, its lease ran out, or the node restarted", now)
+            elif self.phase < Phase.STOP and not node.lost:
+                self._blame_node(index, "a server stopped it, and died before it could record why", False, now)
+            node.cleanup, node.unkillable = "unkillable" if fact.unkillable else "confirmed", fact.unkillable
+            node.killed = isinstance(fact, m.Empty) and fact.killed
+            if self.phase == Phase.STOP:
+                self._awaited.discard(index)
+            said = f"KILL could not end pids {fact.unkillable}" if fact.unkillable else "nothing is left running"
+            self._out.append(Note("unkillable" if fact.unkillable else "clean", said, node.placement.host.name))
+
+    def _not_prepared(self, index: int, reason: str, now: float) -> None:
+        if self.phase >= Phase.STOP:
+            return
+        self._unprepared.setdefault(index, reason)
+        self._awaited.discard(index)
+        self._latecomers_until = min(self._latecomers_until, now + _LATECOMERS)
+        if self.phase > Phase.PREPARE:
+            self._fail_launch(now)
+
+    def _fail_launch(self, now: float) -> None:
+        reasons = {self.nodes[index].placement.host.name: reason for index, reason in sorted(self._unprepared.items())}
+        self.stop(now, blame.launch_failure(reasons, started=self.master is not None))
+
+    def _lose(self, index: int, reason: str, now: float, signal: int = 0) -> None:
+        node = self.nodes[index]
+        if node.lost or self.phase == Phase.OVER:
+            return
+        node.lost = True
+        running = self.phase < Phase.STOP
+        self._blame_node(index, reason, running, now, signal)
+        if self.phase < Phase.STOP or not running:  # otherwise the verdict has just said it
+            self._out.append(Note("lost", reason, node.placement.host.name))
+
+    def _blame_node(self, index: int, reason: str, before_stop: bool, now: float, signal: int = 0) -> None:
+        """A node whose ranks have all finished is no longer needed."""
+        node = self.nodes[index]
+        known = [self.outcomes.get(rank) for rank in node.placement.ranks]
+        if not self.master:
+            self._not_prepared(index, reason, now)
+        elif not all(outcome and outcome.exited and not outcome.told for outcome in known):
+            loss = blame.Loss(node.placement.host.name, node.placement.ranks, reason, before_stop, signal)
+            self._failures[loss.host] = loss
+            self.stop(now)
+
+    def _rank_ended(self, outcome: m.Outcome, now: float) -> None:
+        earlier = self.outcomes.get(outcome.rank)
+        if (earlier and (earlier.exited or not outcome.exited)) or self.phase == Phase.OVER:
+            return
+        self.outcomes[outcome.rank] = earlier if earlier and outcome.told else outcome
+        if failure.has_failed(outcome) or earlier:
+            self._failures.setdefault(outcome.rank, outcome)
+            if not (reading := failure.read(outcome)).victim:
+                self.stop(now)
+            elif self.phase < Phase.SETTLE:
+                self.phase, self.deadline = (
+                    Phase.SETTLE,
+                    now + (_SETTLE_TIMEOUT if reading.nature == "timeout" else _SETTLE),
+                )
+            self._most |= {group: seq for group, seq in outcome.issued.items() if seq > self._most.get(group, 0)}
+        elif not outcome.told:
+            self._least |= {group: seq for group, seq in outcome.issued.items() if seq < self._least.get(group, NEVER)}
+        if outcome.exited and not outcome.told:
+            self._unfinished -= 1
+        if not self._unfinished or blame.is_behind(self._least, self._most):
+            self.stop(now)
+
+    def _verdict(self) -> Cause | None:
+        if not self._failures:
+            return None
+        return blame.verdict(list(self._failures.values()), self.outcomes, self.plan.scene, self._explanation)
+
+    def _advance(self, now: float) -> None:
+        if self._awaited or self.phase in (Phase.RUN, Phase.SETTLE, Phase.OVER):
+            return
+        if self.phase == Phase.STOP:
+            self.phase, self.deadline = Phase.OVER, NEVER
+            self.cause = self.cause if self._frozen else self._verdict()
+            for node in self.nodes:
+                node.cleanup = node.cleanup or "unreachable"
+        elif self._unprepared:
+            self._fail_launch(now)
+        elif self.phase == Phase.PREPARE:
+            self._find_master(now)
+        elif self.phase == Phase.REACH:
+            self._choose_master(now)
+        else:
+            self.phase, self.deadline = Phase.RUN, NEVER
+            ranks, nodes = sum(len(node.pids) for node in self.nodes), count(len(self.nodes), "node")
+            self._out.append(Note("running", f"{count(ranks, 'rank')} running on {nodes}"))
+
+    def _find_master(self, now: float) -> None:
+        everyone_here = all(host.local for host in self.plan.hosts)
+        if self._spec.master_addr or everyone_here or len(self.nodes) == 1:
+            own = "127.0.0.1" if everyone_here else next(iter(self._offer.addresses), "127.0.0.1")
+            self._spawn(self._spec.master_addr or own, self._offer.port, now)
+            return
+        self.phase, self._awaited = Phase.REACH, set(range(1, len(self.nodes)))
+        # Loopback comes last. The master answers there only when every peer is on its machine.
+        order = m.Reach([*self._offer.addresses, "127.0.0.1"], self._offer.port, self._offer.word)
+        self._out += (Send(index, order) for index in sorted(self._awaited))
+
+    def _choose_master(self, now: float) -> None:
+        addresses = [*self._offer.addresses, "127.0.0.1"]
+        misses = {a: [index for index, reached in self._reached.items() if a not in reached] for a in addresses}
+        best = min(addresses, key=lambda address: len(misses[address]))
+        if not misses[best]:
+            self._spawn(best, self._offer.port, now)
+            return
+        master = f"{self.nodes[0].placement.host.name} at {', '.join(self._offer.addresses) or 'any address'}"
+        reason = f"cannot reach the master, {master}, port {self._offer.port}; open the firewall or set master_addr"
+        self._unprepared = dict.fromkeys(misses[best], reason)
+        self._fail_launch(now)
+
+    def _spawn(self, address: str, port: int, now: float) -> None:
+        self.master, self.began = (address, port), now
+        self.phase, self._awaited = Phase.SPAWN, set(range(len(self.nodes)))
+        self.deadline = now + self._spec.start_timeout
+        for index, node in enumerate(self.nodes):
+            self._out.append(Send(index, self.plan.start(node.placement, address, port), durable=True))

@@ -1,0 +1,114 @@
+"""What the job machine is told, and what it asks for. Nodes are named by their position in Plan.placements."""
+
+from dataclasses import dataclass
+
+from orch.model.cause import Cause
+from orch.model.plan import Plan
+from orch_agent.protocol.messages import Message
+
+
+@dataclass(frozen=True)
+class NodeEvent:
+    attempt: int
+    node: int
+
+
+@dataclass(frozen=True)
+class Connected(NodeEvent):
+    """From here on there may be an agent."""
+
+
+@dataclass(frozen=True)
+class Heard(NodeEvent):
+    message: Message
+
+
+@dataclass(frozen=True)
+class Unreachable(NodeEvent):
+    """The first login failed."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Lost(NodeEvent):
+    reason: str
+    lease_end: float  # the latest that its agent can believe itself entitled to run
+    patience: float  # how long a new link is worth waiting for
+
+
+@dataclass(frozen=True)
+class Cancel:
+    exit_code: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Force:
+    """Skip the rest of the grace."""
+
+
+@dataclass(frozen=True)
+class Condemn:
+    attempt: int
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class Explain:
+    """Why ranks timed out. Unlike a Condemn, it gives way to a rank's own failure."""
+
+    attempt: int
+    cause: Cause
+
+
+@dataclass(frozen=True)
+class Tick:
+    pass
+
+
+Event = NodeEvent | Cancel | Force | Condemn | Explain | Tick
+
+
+@dataclass(frozen=True)
+class Open:
+    """Close the previous attempt's sessions and dial this one's nodes."""
+
+    plan: Plan
+    create: bool  # False: only look for agents that an earlier coordinator started
+
+
+@dataclass(frozen=True)
+class Send:
+    node: int
+    message: Message
+    durable: bool = False  # a later coordinator must know that it may have been sent
+
+
+@dataclass(frozen=True)
+class Abandon:
+    node: int
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: str
+    message: str
+    host: str = ""
+
+
+@dataclass(frozen=True)
+class Warn:
+    """A note that the report keeps."""
+
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class BadNode:
+    host: str
+    reason: str
+
+
+Command = Open | Send | Abandon | Note | Warn | BadNode

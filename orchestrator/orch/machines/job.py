@@ -1,0 +1,195 @@
+"""The job machine: attempts in sequence, with cancel, timeout and restart. Pure.
+
+Every change of a job's state happens in `step(event, now)`, which returns what the runtime should do. These hold after
+every step, whatever the order of events:
+
+- At most one attempt is live. The next opens only when each node of the last is confirmed empty or its lease and
+  grace have run out.
+- Every state but queued and running has a deadline.
+- A job succeeds only if every rank exited 0 without being told to.
+- An event of an earlier attempt, or one seen before, changes nothing.
+- After a cancel, no attempt opens.
+"""
+
+from dataclasses import asdict, replace
+from signal import SIGTERM
+from typing import Any
+
+from orch.diagnose import blame
+from orch.model.cause import HUNG, Cause
+from orch.model.hosts import Host, host_to_json
+from orch.model.launch import Launch
+from orch.model.plan import Plan
+from orch.model.report import State
+from orch.model.text import count, duration
+from orch_agent.protocol.messages import Stopping
+
+from . import restart
+from .attempt import NEVER, AttemptMachine, Phase
+from .events import BadNode, Cancel, Command, Condemn, Event, Explain, Force, Heard, NodeEvent, Note, Open, Tick, Warn
+
+_SAME_BLOW = 1.0
+
+
+class Job:
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.spares = launch.spares
+        self.history: list[restart.Attempt] = []  # those before the current one
+        self.cause: Cause | None = None
+        self.finished = False
+        self.queued = True
+        self._out: list[Command] = []
+        self.attempt = AttemptMachine(Plan(launch, launch.active, 1), 0.0, self._out)
+        self._cancel: Cause | None = None
+        self._expires = NEVER
+        self._next: tuple[restart.Attempt, restart.Decision, float] | None = None  # a restart that waits for the fence
+
+    @property
+    def state(self) -> State:
+        if self.finished:
+            return "succeeded" if not self.cause else "cancelled" if self.cause.kind == "cancelled" else "failed"
+        if self.queued:
+            return "queued"
+        phase = self.attempt.phase
+        return "starting" if phase < Phase.RUN else "running" if phase < Phase.STOP else "stopping"
+
+    @property
+    def deadline(self) -> float:
+        return max(self._next[2], self.attempt.fenced_at()) if self._next else self.attempt.deadline
+
+    def begin(self, launch: Launch, now: float) -> list[Command]:
+        """Leave the queue. `launch` has the hosts that were booked."""
+        if self.queued and not self.finished:
+            self.launch, self.spares, self.queued = launch, launch.spares, False
+            self._expires = now + (launch.spec.timeout or NEVER)
+            self._open(launch.active, now)
+        return self._commands()
+
+    def step(self, event: Event, now: float) -> list[Command]:
+        if self.finished or (self.queued and not isinstance(event, Cancel)):
+            return []
+        attempt = self.attempt
+        if isinstance(event, Cancel):
+            self._end_early(Cause("cancelled", event.exit_code, event.message), now)
+        elif isinstance(event, Force):
+            attempt.kill(now)
+        elif isinstance(event, Tick):
+            if now >= self._expires and not self._cancel:
+                limit = f"the job reached its timeout of {duration(self.launch.spec.timeout or 0)}"
+                self._end_early(Cause("timeout", HUNG, limit, next_step="Raise timeout if it needs longer."), now)
+            attempt.tick(now)
+        elif event.attempt == attempt.plan.attempt:
+            if self._is_from_scheduler(event):
+                why = f"cancelled by {self.launch.scheduler} (scancel, time limit or pre-emption)"
+                self._end_early(Cause("cancelled", 143, why), now)
+            elif isinstance(event, NodeEvent):
+                attempt.handle(event, now)
+            elif isinstance(event, Condemn) and attempt.phase <= Phase.RUN:
+                attempt.stop(now, event.cause)
+            elif isinstance(event, Explain):
+                attempt.explain(event.cause, now)
+        if attempt.phase == Phase.OVER and not self.finished:
+            self._after_attempt(now, isinstance(event, Tick))
+        return self._commands()
+
+    def checkpoint(self, now: float) -> dict[str, Any]:
+        """What `resume` needs, as JSON."""
+        attempt = self.attempt
+        return {
+            "attempt": attempt.plan.attempt,
+            "hosts": [host_to_json(host) for host in attempt.plan.hosts],
+            "spares": [host_to_json(host) for host in self.spares],
+            "history": [asdict(past) for past in self.history],
+            "master": attempt.master,
+            "cause": attempt.cause and asdict(attempt.cause),
+            "cancel": self._cancel and asdict(self._cancel),
+            "time_left": None if self._expires == NEVER else self._expires - now,
+        }
+
+    def resume(self, saved: dict[str, Any], away: float, now: float) -> list[Command]:
+        self.queued = False
+        self.spares = tuple(Host(**host) for host in saved["spares"])
+        self.history = [restart.Attempt(**past | {"cause": Cause(**past["cause"])}) for past in saved["history"]]
+        self._cancel = saved["cancel"] and Cause(**saved["cancel"])
+        self._expires = NEVER if saved["time_left"] is None else now + saved["time_left"] - away
+        plan = Plan(self.launch, [Host(**host) for host in saved["hosts"]], saved["attempt"])
+        master = (saved["master"][0], saved["master"][1]) if saved["master"] else None
+        cause = saved["cause"] and Cause(**saved["cause"])
+        self._out += [Open(plan, create=not master and not cause), Note("adopted", "a new server took the job over")]
+        self.attempt = AttemptMachine(plan, now, self._out)
+        self.attempt.adopt(master, cause, now)
+        return self._commands()
+
+    def _is_from_scheduler(self, event: Event) -> bool:
+        message = event.message if isinstance(event, Heard) else None
+        return bool(self.launch.scheduler) and isinstance(message, Stopping) and message.signalled
+
+    def _commands(self) -> list[Command]:
+        commands = self._out[:]
+        self._out.clear()
+        return commands
+
+    def _open(self, hosts: tuple[Host, ...], now: float) -> None:
+        plan = Plan(self.launch, hosts, len(self.history) + 1)
+        self._out += [Open(plan, create=True), Note("starting", f"connecting to {count(len(plan.placements), 'host')}")]
+        self.attempt = AttemptMachine(plan, now, self._out)
+        self.attempt.begin()
+
+    def _end_early(self, cause: Cause, now: float) -> None:
+        self._cancel = self._cancel or cause
+        attempt, earlier = self.attempt, self.attempt.cause
+        if self.queued:
+            for node in attempt.nodes:
+                node.cleanup = "confirmed"
+            self._finish(cause)
+        elif attempt.phase < Phase.STOP:
+            attempt.stop(now, cause if attempt.phase != Phase.SETTLE else None)
+        elif earlier and earlier.signal == SIGTERM and cause.kind == "cancelled" and now - attempt.stopped < _SAME_BLOW:
+            # scancel and a shutdown signal everything at once, and a node's report can outrun our own signal.
+            attempt.overrule(cause)
+
+    def _after_attempt(self, now: float, ticking: bool) -> None:
+        attempt = self.attempt
+        if attempt.cause is None:
+            if swallowed := blame.swallowed(attempt.outcomes.values(), attempt.plan.scene):
+                self._out.append(Warn("traceback", swallowed))
+            self._finish(None)
+        elif not self._next:
+            self._consider_restart(attempt.cause, now)
+        if self._next and self._cancel:
+            self._finish(replace(self._cancel, detail=f"Before that, {self._next[0].cause.message}"))
+        elif self._next and ticking and now >= self.deadline:
+            (past, decision, _), self._next = self._next, None
+            self.history.append(past)
+            self.spares = decision.spares
+            self._open(decision.hosts, now)
+
+    def _consider_restart(self, cause: Cause, now: float) -> None:
+        attempt, policy = self.attempt, self.launch.spec.restart
+        nodes = {node.placement.host.name: node for node in attempt.nodes}
+        collectives = max((outcome.collectives for outcome in attempt.outcomes.values()), default=0)
+        past = restart.Attempt(attempt.plan.attempt, list(nodes), cause, collectives, attempt.stopped - attempt.began)
+        history = [*self.history, past]
+        silent = {name for name, node in nodes.items() if node.cleanup == "unreachable" and node.connected}
+        lost = silent | {name for name, node in nodes.items() if node.lost}
+        stuck = {name for name, node in nodes.items() if node.unkillable}
+        decision = restart.decide(policy, history, attempt.plan.hosts, self.spares, lost, stuck)
+        self._out += (BadNode(name, "it stopped answering") for name in sorted(silent))
+        self._out += (BadNode(name, "KILL could not end its processes") for name in sorted(stuck))
+        if (offender := restart.repeat_offender(history)) in decision.replaced.keys() - silent - stuck:
+            self._out.append(BadNode(offender or "", f"blamed again and again: {cause.message}"))
+        if not decision.hosts:
+            self._finish(replace(cause, next_step=f"{decision.reason} {cause.next_step}".strip()))
+            return
+        self._next = past, decision, now + policy.backoff
+        if not self._cancel:
+            swaps = "".join(f", with {new} in place of {old}" for old, new in decision.replaced.items())
+            wait = duration(max(self.deadline - now, 0))
+            why = " once the silent nodes must have stopped their ranks" if attempt.fenced_at() > self._next[2] else ""
+            again = f"attempt {len(history) + 1} of {policy.max + 1} starts in {wait}{why}{swaps}"
+            self._out.append(Note("restart", f"{cause.message}; {again}"))
+
+    def _finish(self, cause: Cause | None) -> None:
+        self.finished, self.cause, self._next = True, cause, None
+        self._out.append(Note(self.state, cause.message if cause else "every rank exited 0"))

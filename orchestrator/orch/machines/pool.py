@@ -1,0 +1,78 @@
+"""A pool's bookings: first in, first out, all slots or none. Pure."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from orch.model.hosts import Host
+from orch.model.text import InputError
+
+
+@dataclass(frozen=True)
+class Request:
+    """Either whole nodes, or the hosts of a hostfile. Hosts outside the pool are not booked."""
+
+    nodes: int = 0
+    hosts: Sequence[Host] = ()
+    exact: bool = False  # a filter named these very slots; otherwise any free ones will do
+
+
+class Pool:
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self.hosts = {host.name: host for host in hosts}
+        self.booked: dict[str, dict[int, str]] = {name: {} for name in self.hosts}  # the job in each slot
+        self._queue: dict[str, Request] = {}
+
+    def check(self, request: Request) -> None:
+        """Refuse what could never start, since it would block the queue for ever."""
+        if request.nodes > len(self.hosts):
+            fix = "ask for fewer" if self.hosts else "give a hostfile, or start the server with --pool"
+            raise InputError(f"nodes: {request.nodes} are asked for, but the pool has {len(self.hosts)}; {fix}")
+        for host in request.hosts:
+            if (own := self.hosts.get(host.name)) and not set(host.slots) <= set(own.slots):
+                raise InputError(f"{host.name} has only {len(own.slots)} slots in the pool; ask for fewer")
+
+    def enqueue(self, job: str, request: Request) -> None:
+        self._queue[job] = request
+
+    def hold(self, job: str, hosts: Sequence[Host]) -> None:
+        for host in hosts:
+            if host.name in self.booked:
+                self.booked[host.name].update(dict.fromkeys(host.slots, job))
+
+    def release(self, job: str, keep: Collection[str] = ()) -> None:
+        self._queue.pop(job, None)
+        for name, slots in self.booked.items():
+            if name not in keep:
+                self.booked[name] = {slot: owner for slot, owner in slots.items() if owner != job}
+
+    def admit(self, bad: Collection[str] = ()) -> list[tuple[str, tuple[Host, ...]]]:
+        """Book for the jobs at the head of the queue."""
+        admitted = []
+        for job, request in list(self._queue.items()):
+            hosts = self._draw(request.nodes, bad) if request.nodes else self._fit(request)
+            if not hosts:
+                break
+            del self._queue[job]
+            self.hold(job, hosts)
+            admitted.append((job, hosts))
+        return admitted
+
+    def _draw(self, nodes: int, bad: Collection[str]) -> tuple[Host, ...]:
+        good = [host for name, host in self.hosts.items() if name not in bad]
+        # Bad nodes are used only by a job that could not run without them.
+        eligible = good if len(good) >= nodes else good + [host for name, host in self.hosts.items() if name in bad]
+        free = [host for host in eligible if not self.booked[host.name]]
+        return tuple(free[:nodes]) if len(free) >= nodes else ()
+
+    def _fit(self, request: Request) -> tuple[Host, ...]:
+        hosts = []
+        for host in request.hosts:
+            if own := self.hosts.get(host.name):
+                free = [slot for slot in (host if request.exact else own).slots if slot not in self.booked[host.name]]
+                if len(free) < len(host.slots):
+                    return ()
+                host = replace(
+                    host, slots=free[: len(host.slots)], user=host.user or own.user, port=host.port or own.port
+                )
+            hosts.append(host)
+        return tuple(hosts)

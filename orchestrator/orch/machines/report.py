@@ -1,0 +1,104 @@
+"""Building the report from the job machine's state."""
+
+from dataclasses import dataclass, field
+
+from orch.diagnose import failure
+from orch.model.hosts import Host
+from orch.model.plan import Plan
+from orch.model.report import FORMAT, Notice, RankState, Report
+from orch.model.text import fold_hosts, printable
+from orch_agent.protocol.messages import Outcome
+
+from .attempt import Node
+from .job import Job
+
+
+@dataclass
+class Record:
+    """The parts of a report that the machine cannot know, since it has no calendar and keeps no words."""
+
+    created: float = 0.0
+    started: float | None = None
+    ended: float | None = None
+    warnings: list[Notice] = field(default_factory=list)
+    coordinator: str = ""
+
+
+def build(job: Job, record: Record) -> Report:
+    attempt = job.attempt
+    cause = job.cause if job.finished else attempt.cause
+    blamed = set(cause.ranks if cause else ())
+    killed = [node.placement.host.name for node in attempt.nodes if node.killed]
+    return {
+        "format": FORMAT,
+        "id": job.launch.id,
+        "name": printable(job.launch.spec.title),
+        "state": job.state,
+        "exit_code": (cause.exit_code if cause else 0) if job.finished else None,
+        "attempts": 0 if job.queued else attempt.plan.attempt,
+        "world_size": attempt.plan.world_size,
+        "cause": cause.to_json() if cause else None,
+        "nodes": [
+            {
+                "host": node.placement.host.name,
+                "ranks": list(node.placement.ranks),
+                "cleanup": node.cleanup,
+                "pids": node.unkillable,
+                "slots": list(node.placement.host.slots),
+                "workdir": printable(node.workdir),
+                "states": [_rank_state(job, node, attempt.outcomes.get(r), r in blamed) for r in node.placement.ranks],
+            }
+            for node in attempt.nodes
+        ],
+        "kill": {"hosts": killed, "message": f"KILL was needed on {fold_hosts(killed)}"} if killed else None,
+        "master": {"addr": attempt.master[0], "port": attempt.master[1]} if attempt.master else None,
+        "spares": [host.name for host in job.spares],
+        "history": [
+            {"attempt": past.number, "hosts": past.hosts, "cause": past.cause.to_json()} for past in job.history
+        ],
+        "detached": not job.launch.attached,
+        "created": record.created,
+        "started": record.started,
+        "ended": record.ended,
+        "warnings": list(record.warnings),
+        "coordinator": record.coordinator,
+    }
+
+
+def _rank_state(job: Job, node: Node, outcome: Outcome | None, blamed: bool) -> RankState:
+    if node.lost and (outcome is None or outcome.told):
+        return "lost"
+    if blamed:
+        return "failed"
+    if outcome is None:
+        if node.cleanup:
+            return "lost" if node.cleanup == "unreachable" else "stopped"
+        return "pending" if not node.pids else "stopping" if job.state == "stopping" else "running"
+    if failure.has_failed(outcome):
+        return "victim" if failure.read(outcome).victim else "failed"
+    return "stopped" if outcome.told else "succeeded"
+
+
+def planned(job: Job, record: Record) -> Report:
+    """For --dry-run: each node's argv, and where its variables come from, without their values."""
+    report = build(job, record)
+    report["state"] = "planned"
+    plan = job.attempt.plan
+    for entry, placement in zip(report["nodes"], plan.placements, strict=True):
+        order = plan.prepare(placement)
+        _, arguments, variables = plan.start(placement, "", 0).ranks[0]
+        program = [order.python, *order.argv] if order.needs_python else order.argv
+        sources = _sources(plan, placement.host) | dict.fromkeys(["CUDA_VISIBLE_DEVICES", *variables], "orch")
+        entry |= {"workdir": order.workdir, "argv": program + arguments, "env": sources}
+        entry |= {"user": placement.host.user, "port": placement.host.port}
+    return report
+
+
+def _sources(plan: Plan, host: Host) -> dict[str, str]:
+    sources: dict[str, str] = {}
+    for source, step in plan.layers(host):
+        if step.kind in ("set", "default"):
+            sources |= dict.fromkeys(step.subject, source)
+        elif step.kind == "expand":
+            sources[str(step.subject)] = source
+    return sources

@@ -1,0 +1,111 @@
+"""Whether to try again, and on which hosts."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from orch.model.cause import Cause
+from orch.model.hosts import Host
+from orch.model.launch import Launch
+from orch.model.spec import Restart
+
+_FINAL = ("cancelled", "launch", "timeout")
+_SAME_IN_A_ROW = 3
+_BLAMED_IN_A_ROW = 2
+# An attempt that got this far may have saved a checkpoint, so its failure is not proof of a dead end.
+_PROGRESS_COLLECTIVES, _PROGRESS_SECONDS = 1000, 300.0
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    hosts: list[str]
+    cause: Cause
+    collectives: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Decision:
+    hosts: tuple[Host, ...] = ()  # none: the job ends
+    spares: tuple[Host, ...] = ()
+    reason: str = ""
+    replaced: dict[str, str] = field(default_factory=dict)
+
+
+def _counts_against_hosts(cause: Cause) -> bool:
+    return cause.blames_hosts and cause.kind not in _FINAL
+
+
+def repeat_offender(history: Sequence[Attempt]) -> str | None:
+    """The one host, of several, that the latest attempts were all blamed on."""
+    recent = history[-_BLAMED_IN_A_ROW:]
+    blamed = {tuple(attempt.cause.hosts) if _counts_against_hosts(attempt.cause) else () for attempt in recent}
+    if len(recent) < _BLAMED_IN_A_ROW or len(blamed) > 1 or len(hosts := blamed.pop()) != 1:
+        return None
+    return hosts[0]
+
+
+def decide(
+    policy: Restart,
+    history: Sequence[Attempt],
+    hosts: Sequence[Host],
+    spares: Sequence[Host],
+    lost: set[str],
+    unkillable: set[str],
+) -> Decision:
+    if not policy.max or history[-1].cause.kind in _FINAL:
+        return Decision()
+    if history[-1].cause.permanent:
+        return Decision(reason="Not restarting: another attempt would end in the same way.")
+    if len(history) > policy.max:
+        return Decision(reason=f"Not restarting: restart.max is {policy.max}.")
+    if _is_dead_end(history):
+        return Decision(reason=f"Not restarting: the same exception ended {_SAME_IN_A_ROW} attempts with no progress.")
+    chosen, left, replaced = list(hosts), list(spares), {}
+    for suspects in (unkillable, lost, {repeat_offender(history)}):
+        for index, host in enumerate(chosen):
+            if host.name in suspects and (spare := _take_spare(host, left)):
+                chosen[index], replaced[host.name] = spare, spare.name
+    if stuck := unkillable - replaced.keys():
+        return Decision(reason=f"Not restarting: {', '.join(sorted(stuck))} could not be cleaned, and no spare fits.")
+    return Decision(tuple(chosen), tuple(left), "", replaced)
+
+
+def avoid_bad_nodes(launch: Launch, bad: Mapping[str, Any]) -> tuple[Launch, list[str]]:
+    """Swap hosts that are remembered as bad with good spares, where there are any. Returns notes too."""
+    active, spares = list(launch.active), list(launch.spares)
+    for index, host in enumerate(active):
+        if host.name in bad and (spare := _take_spare(host, spares, avoid=bad)):
+            active[index] = spare
+            spares.append(host)
+    notes = [
+        f"{old.name} is remembered as bad ({bad[old.name].get('reason')}); "
+        + ("using it all the same" if old is new else f"using {new.name} in its place")
+        + f". `orch nodes --clear {old.name}` forgets that"
+        for old, new in zip(launch.active, active, strict=True)
+        if old.name in bad
+    ]
+    return replace(launch, hosts=(*active, *spares)), notes
+
+
+def _take_spare(host: Host, spares: list[Host], avoid: Collection[str] = ()) -> Host | None:
+    """Remove from `spares` the first that can stand in for `host`, and return it with as many slots."""
+    for spare in spares:
+        if spare.name not in avoid and len(spare.slots) >= len(host.slots):
+            spares.remove(spare)
+            return replace(spare, slots=spare.slots[: len(host.slots)])
+    return None
+
+
+def _is_dead_end(history: Sequence[Attempt]) -> bool:
+    recent = history[-_SAME_IN_A_ROW:]
+    first = recent[0]
+    return len(recent) == _SAME_IN_A_ROW and all(
+        attempt.cause.kind in ("exception", "oom")
+        and attempt.cause.fingerprint
+        and attempt.cause.fingerprint == first.cause.fingerprint
+        and attempt.collectives <= min(first.collectives, _PROGRESS_COLLECTIVES)
+        and attempt.seconds < _PROGRESS_SECONDS
+        for attempt in recent
+    )

@@ -1,0 +1,29 @@
+"""A host, with the slots that a job may use on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from typing_extensions import TypedDict
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    slots: Sequence[int]
+    user: str | None = None
+    port: int | None = None
+
+    @property
+    def local(self) -> bool:
+        return self.name in ("localhost", "127.0.0.1", "::1") and self.user is None and self.port is None
+
+
+class StoredHost(TypedDict):
+    name: str
+    slots: list[int]
+    user: str | None
+    port: int | None
+
+
+def host_to_json(host: Host) -> StoredHost:
+    return {"name": host.name, "slots": list(host.slots), "user": host.user, "port": host.port}

@@ -1,0 +1,104 @@
+"""A job with everything resolved that depends on the submitter. Each kind of input fills the same fields."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from orch_agent.protocol.messages import SyncFile
+
+from .hosts import Host, host_to_json
+from .spec import JobSpec
+
+Part = str | list[str]  # text, or [variable, fallback]
+
+_TAG_BYTES = 5  # within ownership.TAG_BITS
+
+
+@dataclass(frozen=True)
+class EnvEntry:
+    name: str
+    parts: list[Part]
+    source: str
+
+
+@dataclass(frozen=True)
+class RankOptions:
+    """Ways to start ranks that the job file has no keys for, and that other launchers' flags ask for."""
+
+    local_rank_argument: bool = False
+    local_rank_wraps: bool = False  # LOCAL_RANK is RANK modulo the node's size, as DeepSpeed has it
+    only_node: int | None = None  # other launchers start the other nodes
+    activate: str = ""  # shell code that runs before any of the job's variables are set
+    cores: str = ""
+    log_prefix: str = ""
+    devices: Literal["index", "set"] = "index"  # whether slots count into the node's device list, or replace it
+    preferred_port: int = 0
+    inline_script: str = ""  # Python to run in place of the job's program
+
+
+@dataclass(frozen=True)
+class Launch:
+    """It holds secrets."""
+
+    id: str
+    spec: JobSpec
+    hosts: tuple[Host, ...]  # spares last
+    python: str
+    attached: bool = True
+    forwarded: dict[str, str] = field(default_factory=dict)
+    env_files: tuple[EnvEntry, ...] = ()
+    environ: dict[str, str] = field(default_factory=dict)  # the submitter's, for ranks on this machine
+    files: list[SyncFile] = field(default_factory=list)
+    # Only attached jobs set the rest, so it is not stored.
+    route: Literal["login", "here", "srun"] = "login"  # "here": the one host is this machine, whatever its name
+    scheduler: str = ""  # the name of one that ends a job by signalling all of its processes
+    options: RankOptions = RankOptions()
+
+    @property
+    def lease(self) -> float:
+        return self.spec.lease_seconds(self.attached)
+
+    @property
+    def active(self) -> tuple[Host, ...]:
+        return self.hosts[: len(self.hosts) - self.spec.restart.spares]
+
+    @property
+    def spares(self) -> tuple[Host, ...]:
+        return self.hosts[len(self.active) :]
+
+    def runs_here(self, host: Host) -> bool:
+        return self.route == "here" or (self.route == "login" and host.local)
+
+    def tag(self, attempt: int, node: int) -> int:
+        return int.from_bytes(hashlib.sha256(f"{self.id} {attempt} {node}".encode()).digest()[:_TAG_BYTES])
+
+    def to_json(self, pool: Sequence[Host] = ()) -> dict[str, Any]:
+        """`pool` has the hosts that the job may yet be given."""
+        may_run_here = any(map(self.runs_here, (*self.hosts, *pool)))
+        return {
+            "id": self.id,
+            "spec": self.spec.model_dump(exclude_unset=True),
+            "hosts": [host_to_json(host) for host in self.hosts],
+            "python": self.python,
+            "attached": self.attached,
+            "forwarded": self.forwarded,
+            "env_files": [asdict(entry) for entry in self.env_files],
+            # Only ranks on this machine get the submitter's whole environment.
+            "environ": self.environ if may_run_here else {},
+            "files": self.files,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Launch":
+        return cls(
+            id=data["id"],
+            spec=JobSpec.model_validate(data["spec"]),
+            hosts=tuple(Host(**host) for host in data["hosts"]),
+            python=data["python"],
+            attached=data["attached"],
+            forwarded=data["forwarded"],
+            env_files=tuple(EnvEntry(**entry) for entry in data["env_files"]),
+            environ=data["environ"],
+            files=[SyncFile(*entry) for entry in data["files"]],
+        )

@@ -1,0 +1,119 @@
+"""From a job to what each node is told: ranks, argv and environment."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from orch_agent.protocol.messages import EnvStep, Prepare, RankOrder, Start
+
+from .hosts import Host
+from .launch import Launch
+from .scene import Scene
+from .spec import HostSettings
+
+_DEFAULTS = {"PYTHONUNBUFFERED": "1"}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A host's place in one attempt."""
+
+    index: int
+    host: Host
+    ranks: range
+
+
+class Plan:
+    def __init__(self, launch: Launch, hosts: Sequence[Host], attempt: int) -> None:
+        self.launch = launch
+        self.hosts = tuple(hosts)
+        self.attempt = attempt
+        self.world_size = 0
+        self.placements: list[Placement] = []  # those that this launcher starts
+        self.host_of: dict[int, str] = {}
+        for index, host in enumerate(hosts):
+            ranks = range(self.world_size, self.world_size + (1 if launch.spec.per_node else len(host.slots)))
+            self.world_size = ranks.stop
+            self.host_of.update(dict.fromkeys(ranks, host.name))
+            if launch.options.only_node in (None, index):
+                self.placements.append(Placement(index, host, ranks))
+        self.scene = Scene(launch.id, self.host_of)
+
+    def settings(self, host: Host) -> HostSettings:
+        return self.launch.spec.hosts.get(host.name) or HostSettings.model_construct()
+
+    def python(self, host: Host) -> str:
+        return self.settings(host).python or self.launch.python
+
+    def prepare(self, placement: Placement) -> Prepare:
+        launch, spec, options = self.launch, self.launch.spec, self.launch.options
+        if options.inline_script:
+            argv = ["-c", options.inline_script]
+        elif isinstance(spec.command, str):
+            argv = ["sh", "-c", spec.command.rstrip() + (' "$@"' if spec.args else ""), "sh"]
+        else:
+            argv = spec.command or (["-u", "-m", spec.module] if spec.module else ["-u", spec.script or ""])
+        return Prepare(
+            workdir=self.settings(placement.host).workdir or spec.workdir,
+            python=self.python(placement.host),
+            argv=argv,
+            needs_python=bool(options.inline_script) or not spec.command,
+            script="" if options.inline_script else spec.script or "",
+            steps=[step for _, step in self.layers(placement.host)],
+            slots=list(placement.host.slots),
+            devices=options.devices,
+            listen=spec.master_port or 0 if placement.index == 0 else -1,
+            sync={"job": launch.id, "files": launch.files} if spec.sync else {},
+            preferred_port=options.preferred_port if self.attempt == 1 else 0,
+        )
+
+    def layers(self, host: Host) -> list[tuple[str, EnvStep]]:
+        """The steps that build the environment, each with where it comes from. Later ones win."""
+        launch, own = self.launch, self.settings(host)
+        layers = []
+        if launch.runs_here(host):
+            layers.append(("this shell", EnvStep("replace", launch.environ)))
+        if launch.options.activate:
+            layers.append(("--venv_script", EnvStep("setup", launch.options.activate)))
+        layers += [("orch's default", EnvStep("default", _DEFAULTS)), ("forwarded", EnvStep("set", launch.forwarded))]
+        layers += [(entry.source, EnvStep("expand", entry.name, entry.parts)) for entry in launch.env_files]
+        layers += [("env", EnvStep("set", launch.spec.env)), (f"hosts.{host.name}.env", EnvStep("set", own.env))]
+        if folder := posixpath.dirname(self.python(host)):
+            layers.append(("python", EnvStep("path", folder)))
+        if setup := launch.spec.setup if own.setup is None else own.setup:
+            layers.append(("setup", EnvStep("setup", setup)))
+        return layers
+
+    def start(self, placement: Placement, master: str, port: int) -> Start:
+        options = self.launch.options
+        ranks = []
+        for rank in placement.ranks:
+            variables = self.variables(placement, rank, master, str(port))
+            first = [f"--local_rank={variables['LOCAL_RANK']}"] if options.local_rank_argument else []
+            ranks.append(RankOrder(rank, first + self.launch.spec.args, variables))
+        shared = len(self.hosts) > 1 and not all(host.local for host in self.hosts)
+        return Start(ranks, master, self.world_size, shared, self.launch.spec.probe, options.cores, options.log_prefix)
+
+    def variables(self, placement: Placement, rank: int, master: str, port: str) -> dict[str, str]:
+        local_size, nodes = len(placement.ranks), len(self.hosts)
+        values = {
+            "RANK": rank,
+            "LOCAL_RANK": rank % local_size if self.launch.options.local_rank_wraps else rank - placement.ranks.start,
+            "WORLD_SIZE": self.world_size,
+            "MASTER_ADDR": master,
+            "MASTER_PORT": port,
+            "LOCAL_SIZE": local_size,
+            "CROSS_RANK": placement.index,
+            "CROSS_SIZE": nodes,
+            "LOCAL_WORLD_SIZE": local_size,
+            "GROUP_RANK": placement.index,
+            "GROUP_WORLD_SIZE": nodes,
+            "NODE_RANK": placement.index,
+            "TORCHELASTIC_RUN_ID": self.launch.id,
+            "TORCHELASTIC_RESTART_COUNT": self.attempt - 1,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+            "ORCH_JOB_ID": self.launch.id,
+            "ORCH_ATTEMPT": self.attempt,
+            "ORCH_SLOTS": len(placement.host.slots),
+        }
+        return {name: str(value) for name, value in values.items()}

@@ -1,0 +1,135 @@
+"""The report: the one document that describes a job, in the store, on the command line and in the REST API.
+
+It never holds environment values. A field that was added after a release is NotRequired, because stored jobs lack it.
+"""
+
+from typing import Annotated, Literal, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+FORMAT = 1
+
+State = Literal["planned", "queued", "starting", "running", "stopping", "succeeded", "failed", "cancelled", "unknown"]
+RankState = Literal["pending", "running", "stopping", "succeeded", "stopped", "failed", "victim", "lost"]
+Cleanup = Literal["confirmed", "unreachable", "unkillable"]
+Kind = Literal[
+    "exception", "exit", "signal", "oom", "hardware", "deadlock", "stall", "timeout", "node_lost", "launch", "cancelled"
+]
+
+FINISHED = ("succeeded", "failed", "cancelled")
+
+
+class BriefCause(TypedDict):
+    kind: Kind
+    message: str
+
+
+class Cause(BriefCause):
+    exit_code: int
+    ranks: list[int]
+    hosts: list[str]
+    detail: str
+    next_step: str
+    certain: bool
+
+
+class Node(TypedDict):
+    host: str
+    ranks: list[int]
+    cleanup: Cleanup | None
+    pids: Annotated[list[int], Field(description="Those that KILL could not end.")]
+    slots: list[int]
+    workdir: str
+    states: list[RankState]
+    # Only a dry run gives the rest.
+    argv: NotRequired[list[str]]
+    env: NotRequired[Annotated[dict[str, str], Field(description="Where each variable comes from.")]]
+    user: NotRequired[str | None]
+    port: NotRequired[int | None]
+
+
+class PastAttempt(TypedDict):
+    attempt: int
+    hosts: list[str]
+    cause: Cause
+
+
+class Notice(TypedDict):
+    kind: str
+    time: float
+    message: str
+
+
+class Master(TypedDict):
+    addr: str
+    port: int
+
+
+class Kill(TypedDict):
+    """Where the stop signal was not enough, in the last attempt."""
+
+    hosts: list[str]
+    message: str
+
+
+class Basics(TypedDict):
+    format: int
+    id: str
+    name: str
+    state: State
+    exit_code: int | None
+    attempts: int
+    world_size: int
+    created: float
+    started: float | None
+    ended: float | None
+
+
+class Summary(Basics):
+    hosts: str
+    cause: BriefCause | None
+
+
+class Report(Basics):
+    cause: Cause | None
+    nodes: list[Node]
+    kill: NotRequired[Kill | None]
+    master: Master | None
+    spares: list[str]
+    history: list[PastAttempt]
+    warnings: list[Notice]
+    detached: bool
+    coordinator: str
+
+
+class LogEvent(TypedDict):
+    id: int
+    time: float
+    kind: str
+    attempt: int
+    host: str | None
+    message: str
+
+
+class Sample(TypedDict):
+    time: float
+    collectives: Annotated[float, Field(description="Per second, on the busiest rank.")]
+    cpu: NotRequired[Annotated[float, Field(description="Cores.")]]
+    memory: NotRequired[Annotated[float, Field(description="Resident bytes.")]]
+    gpu: NotRequired[Annotated[float, Field(description="Mean use in per cent.")]]
+    gpu_memory: NotRequired[float]
+
+
+class NodeUse(TypedDict):
+    host: str
+    slots: Annotated[int | None, Field(description="Null outside the pool.")]
+    used: int
+    jobs: list[str]
+    health: Annotated[Literal["ok", "idle", "silent", "offline", "bad"], Field(description="Idle: not contacted.")]
+    reason: str | None
+
+
+def is_over(report: Report) -> bool:
+    """Nothing more will happen. A server's job in an unknown state may yet be adopted."""
+    return report["state"] in FINISHED or (report["state"] == "unknown" and not report.get("detached"))

@@ -1,0 +1,19 @@
+"""What a verdict needs to know of its job."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from .text import fold_hosts, name_ranks
+
+
+@dataclass(frozen=True)
+class Scene:
+    job: str
+    host_of: Mapping[int, str]
+
+    def hosts(self, ranks: Iterable[int]) -> list[str]:
+        return list(dict.fromkeys(self.host_of[rank] for rank in sorted(ranks)))
+
+    def who(self, ranks: Iterable[int]) -> str:
+        ranks = list(ranks)
+        return f"{name_ranks(ranks)} on {fold_hosts(self.hosts(ranks))}"

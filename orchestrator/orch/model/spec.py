@@ -1,0 +1,179 @@
+"""The job model: one definition for the job file, the REST API and the JSON Schema."""
+
+import re
+import signal
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+
+MAX_VALUE = 128_000  # Linux refuses to start a program with a longer argument or variable
+
+_SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_YEAR = 366 * 86400
+
+
+def _amount(value: object, units: dict[str, Any], example: str) -> float:
+    match = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]*)?(?:e-?[0-9]{1,2})?|\.[0-9]+)\s*([a-z]*)\s*", str(value).lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"write it as in {example}")
+    return float(float(match[1]) * units[match[2]])
+
+
+def parse_duration(value: object) -> float:
+    seconds = _amount(value, _SECONDS, "500ms, 30s, 10m or 2h, or as a number of seconds")
+    if seconds > _YEAR:
+        raise ValueError("it must be at most a year")
+    return seconds
+
+
+def parse_signal(value: object) -> str:
+    text = str(value).strip().upper().removeprefix("SIG")
+    for number in signal.Signals:
+        if text in (number.name[3:], str(number.value)):
+            return number.name[3:]
+    raise ValueError("name a signal, such as TERM, INT or USR1")
+
+
+def _scalar(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else str(value) if isinstance(value, int | float) else value
+
+
+def _passable(text: str) -> str:
+    if "\0" in text or len(text.encode(errors="replace")) > MAX_VALUE:
+        raise ValueError(f"a program cannot be given a NUL, or more than {MAX_VALUE:,} bytes in one value")
+    return text
+
+
+def _matching(pattern: str, fix: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(fix)
+        return text
+
+    return AfterValidator(check)
+
+
+def _at_least(seconds: float) -> AfterValidator:
+    def check(value: float) -> float:
+        if value < seconds:
+            raise ValueError(f"it must be at least {seconds:g}s")
+        return value
+
+    return AfterValidator(check)
+
+
+_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
+
+Scalar = Annotated[
+    str, BeforeValidator(_scalar), AfterValidator(_passable), WithJsonSchema({"type": ["string", "number", "boolean"]})
+]
+Text = Annotated[str, AfterValidator(_passable), _matching(r"(?s).+", "it cannot be empty")]
+Texts = Annotated[list[Text], _AS_LIST, WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}})]
+Env = dict[Annotated[str, _matching(r"[^\s=\x00]{1,1000}", "a variable's name cannot hold spaces or =")], Scalar]
+Duration = Annotated[float, BeforeValidator(parse_duration), _TEXT_OR_NUMBER]
+Period = Annotated[Duration, _at_least(0.1)]
+Lease = Annotated[Duration, _at_least(1)]
+Size = Annotated[int, BeforeValidator(lambda value: int(_amount(value, _BYTES, "500MB or 2GB"))), _TEXT_OR_NUMBER]
+SignalName = Annotated[str, BeforeValidator(parse_signal), _TEXT_OR_NUMBER]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Name = Annotated[Scalar, _matching(r"[^\x00-\x1f\x7f-\x9f]{1,200}", "use one line of at most 200 characters")]
+Word = Annotated[str, _matching(r"[^\s\x00-][^\s\x00]{0,254}", "it cannot be empty, hold spaces or start with -")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+def _key(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+class HostSettings(Section):
+    python: Text | None = None
+    workdir: Text | None = None
+    setup: Scalar | None = None
+    env: Env = {}
+
+
+class Hang(Section):
+    deadlock: Literal["kill", "warn", "ignore"] = _key("kill", "What to do about a proven deadlock.")
+    warn_after: Period | None = _key(120.0, "Warn after this long without progress.")
+    kill_after: Period | None = _key(None, "End the job after this long without progress.")
+
+
+class Restart(Section):
+    max: Annotated[int, Field(ge=0, le=10_000)] = _key(0, "How often to start the whole group again.")
+    backoff: Duration = _key(1.0, "The pause before a restart.")
+    spares: Annotated[int, Field(ge=0)] = _key(0, "The last N hosts are held back to replace bad ones.")
+
+
+class Notify(Section):
+    url: Annotated[str, _matching(r"https?://\S+", "give an http:// or https:// address")] | None = _key(
+        None, "A webhook that takes Slack's JSON."
+    )
+    command: Text | list[Scalar] | None = _key(None, "Run on the coordinator, with the event as JSON on stdin.")
+
+
+class Ssh(Section):
+    user: Word | None = None
+    port: Port | None = None
+    identity: Text | None = None
+    options: Texts = _key([], "ssh arguments, or Key=value settings.")
+    transport: Literal["auto", "asyncssh", "openssh"] = "auto"
+
+
+class JobSpec(Section):
+    """An orch job. Give exactly one of script, module and command."""
+
+    name: Name | None = _key(None, "Default: from the script.")
+    script: Text | None = _key(None, "A Python file.")
+    module: Text | None = _key(None, "A module to run with python -m.")
+    command: Scalar | list[Scalar] | None = _key(None, "A list is argv; a string is run by sh -c.")
+    args: list[Scalar] = _key([], "Passed as typed.")
+    python: Text | None = _key(None, "Default: python on the submitter's PATH.")
+    workdir: Text = _key(".", "The ranks' folder.")
+    setup: Scalar | None = _key(None, "Bash, run once on each node; the ranks get the environment it leaves.")
+    env: Env = _key({}, "Literal variables.")
+    env_file: Texts = _key([], "Files of NAME=value; $VAR and ~ expand on the node.")
+    forward_env: Texts = _key([], "Patterns of the submitter's variables to send, on top of the defaults.")
+    hosts: dict[str, HostSettings] = _key({}, "Settings for single hosts.")
+    per_node: bool = _key(False, "One process per node, for a nested torchrun.")
+    master_addr: Word | None = _key(None, "Default: an address of the first node that the others can reach.")
+    master_port: Port | None = _key(None, "Default: a free one.")
+    stop_signal: SignalName = _key("TERM", "The graceful signal.")
+    grace: Duration = _key(30.0, "From stop_signal to KILL.")
+    node_timeout: Lease = _key(30.0, "Silence after which a node is lost and stops its own ranks.")
+    lease: Lease | None = _key(None, "The same for a server's job. Default: node_timeout if given, else 2m.")
+    start_timeout: Period = _key(600.0, "The limit on connecting, sync and setup.")
+    timeout: Period | None = _key(None, "The wall-clock limit of the whole job.")
+    probe: bool = _key(True, "Watch Python ranks from the inside.")
+    hang: Hang = _key({}, "Deadlocks and stalls.")
+    restart: Restart = _key({}, "Starting again after a failure.")
+    sync: bool = _key(False, "Ship a snapshot of workdir to each node and run there.")
+    sync_limit: Size = _key(500 * 10**6, "The largest snapshot to ship.")
+    log_limit: Annotated[Size, Field(ge=10**5)] = _key(4 * 10**9, "Stored output per attempt.")
+    notify: Notify = _key({}, "Told of failure, stall, restart and success.")
+    ssh: Ssh = _key({}, "On top of ssh_config.")
+
+    model_config = ConfigDict(validate_default=True)
+
+    @model_validator(mode="after")
+    def _one_program(self) -> Self:
+        given = [key for key in ("script", "module", "command") if getattr(self, key)]
+        if len(given) != 1:
+            found = f"{' and '.join(given)} are given" if given else "nothing to run"
+            raise ValueError(f"{found}; give exactly one of script, module and command")
+        return self
+
+    @property
+    def title(self) -> str:
+        words = self.command.split() if isinstance(self.command, str) else self.command
+        return self.name or self.module or PurePosixPath(self.script or (words or ["job"])[0]).stem[:200] or "job"
+
+    def lease_seconds(self, attached: bool) -> float:
+        if attached:
+            return self.node_timeout
+        return self.lease or (self.node_timeout if "node_timeout" in self.model_fields_set else 120.0)

@@ -1,0 +1,19 @@
+"""What all stored files share."""
+
+import os
+import threading
+from pathlib import Path
+
+FORMAT = 1
+
+
+def write_private(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """Replace a file whole or not at all."""
+    partial = path.with_name(f".{path.name}.{threading.get_native_id()}")
+    try:
+        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.write(data)
+        partial.replace(path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise

@@ -1,0 +1,50 @@
+"""Stored output as text, for `orch logs` and the REST API."""
+
+from orch.model.prefix import Prefixer, label
+from orch.model.report import Report
+from orch.model.text import InputError
+
+from . import logs
+from .folder import JobFolder
+
+PAGE = 1 << 20
+
+
+class LogText:
+    """One attempt's output: of one rank as it was written, or of all with each line prefixed."""
+
+    def __init__(self, folder: JobFolder, report: Report, attempt: int | None, rank: int | None) -> None:
+        latest = max(report["attempts"], 1)
+        if attempt is not None and not 1 <= attempt <= latest:
+            raise InputError(f"there is no attempt {attempt}; this job has attempts 1 to {latest}")
+        if rank is not None and not 0 <= rank < report["world_size"]:
+            raise InputError(f"there is no rank {rank}; this job has ranks 0 to {report['world_size'] - 1}")
+        self.attempt = attempt or latest
+        self.offset = 0
+        self._folder = folder.logs(self.attempt)
+        self._rank = rank
+        self._prefixer = Prefixer()
+        past = {entry["attempt"]: entry["hosts"] for entry in report.get("history", [])}
+        hosts = past.get(self.attempt) or [node["host"] for node in report["nodes"]]
+        self._labels = {
+            number: label(number, host)
+            for host, node in zip(hosts, report["nodes"], strict=False)
+            for number in node["ranks"]
+        }
+
+    def seek_tail(self, size: int) -> None:
+        self.offset = logs.tail_offset(self._folder, self._rank, size)
+
+    def read(self, limit: int = PAGE) -> bytes | None:
+        """None when there is no more for now."""
+        before = self.offset
+        chunks, self.offset = logs.read(self._folder, before, self._rank, limit)
+        if self.offset == before:
+            return None
+        if self._rank is not None:
+            return b"".join(chunk.data for chunk in chunks)
+        feed = self._prefixer.feed
+        return b"".join(feed((c.rank, c.stream), self._labels.get(c.rank, b""), c.data) for c in chunks)
+
+    def finish(self) -> bytes:
+        return self._prefixer.finish()

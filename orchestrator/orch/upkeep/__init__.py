@@ -1,0 +1,1 @@
+"""Looking after hosts: `orch check`, `orch clean` and `orch drill`."""
