@@ -16,6 +16,7 @@ from orch.inputs import hostfile, submission
 from orch.model.spec import JobSpec
 from orch.runtime.runner import Runner
 from orch.store.home import Home
+from orch.store.store import Store
 from orch.transport.channel import Channel
 from orch_agent.protocol import messages as m
 from orch_agent.protocol import wire
@@ -38,7 +39,7 @@ class Node(Channel):
     def write(self, data):
         for order in self.decoder.feed(data):
             if isinstance(order, m.Attach):
-                self.say(m.Hello(order.version, order.attempt, order.epoch, m.REVISION))
+                self.say(m.Hello(order.version, order.attempt, order.epoch, m.CAPABILITIES))
                 self.beat()
             elif isinstance(order, m.Prepare):
                 self.say(m.Prepared("/", ["198.18.0.1"], 1234, "word"))
@@ -100,8 +101,8 @@ async def drive(size, trouble):
         launch = submission.resolve(JobSpec(script="train.py"), hostfile.parse(f"n[1-{size}] slots=8", "").hosts, {})
         home = Home(Path(folder))
         home.create()
-        home.job(launch.id).create()
-        runner = Runner(launch, home, dial)
+        home.job(launch.id).create(launch.spec)
+        runner = Runner(launch, Store(home), dial)
         runner.begin(launch)
         running = asyncio.create_task(runner.run())
         while runner.job.state != "running":

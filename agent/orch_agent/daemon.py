@@ -36,6 +36,7 @@ class Agent:
         self._next_beat = self._next_round = 0.0
         self._pause = 0.002
         self._reported_bytes = 0
+        self._guardian_knows = 0.0  # the end of the lease
         self._facts: dict[tuple[type, int], m.Message] = {}
         self._drained = self._killed = False
         stop_signal = signal.Signals["SIG" + attach.stop_signal]
@@ -66,7 +67,9 @@ class Agent:
             while not (self._empty and self._lease.may_exit(self._now)):
                 self._turn()
         except Exception as error:
-            self._uplink.send(m.Stopping(f"its agent failed with {error!r}"))
+            import traceback
+
+            self._uplink.send(m.Stopping(f"its agent failed with {error!r}", traceback=traceback.format_exc()))
         finally:
             if not self._empty:
                 reaper.end_descendants()
@@ -79,13 +82,19 @@ class Agent:
     def _turn(self) -> None:
         # By the end of the lease, since a restart is fenced on it even if the guardian has died.
         self._resume_timer.set(max(self._lease.end - time.monotonic(), TURN) + 0.5)
-        read_before = self._ranks.bytes_read
+        read_before, heard_before = self._ranks.bytes_read, self._uplink.bytes_heard
         ready = self._loop.wait(self._next_deadline() - time.monotonic())
         self._now = time.monotonic()
         # Before reading, so that an agent that was frozen cannot act on orders from before its lease ended.
         if self._lease.expired(self._now):
-            self._stop(f"it did not hear from the coordinator for {self._attach.lease:g} s and stopped its ranks")
+            self._expire()
         self._loop.dispatch(ready)
+        if self._uplink.bytes_heard > heard_before:
+            self._lease.hear_bytes(self._now)
+        if self._guardian_knows != self._lease.end:
+            with suppress(OSError):
+                self._guardian.send(struct.pack("d", self._lease.end))
+                self._guardian_knows = self._lease.end
         nothing_left = self._children.collect()
         self._ranks.report_lingering(self._now)
         self._probe_server.answer_stacks(self._ranks.running, self._now)
@@ -113,10 +122,8 @@ class Agent:
             self._restate(order.received)
         elif isinstance(order, m.Lease):
             self._lease.renew(order.echo, order.seconds, self._now)
-            with suppress(OSError):
-                self._guardian.send(struct.pack("d", self._lease.end))
         elif isinstance(order, m.Credit):
-            self._ranks.backlog.credit(order.seq)
+            self._ranks.backlog.credit(order.seq, self._now)
         elif isinstance(order, (m.Stop, m.Kill, m.Release)):
             self._stop("")
             self._lease.released |= isinstance(order, m.Release)
@@ -124,10 +131,9 @@ class Agent:
                 self._lease.kill(self._now)
                 self._next_round = 0
         elif isinstance(order, m.Signal):
-            table = procs.table()
+            table, number = procs.table(), signal.Signals["SIG" + order.name]
             for rank, pid in self._ranks.running.items():
-                for process in signalling.principals(table, pid, self._probe_server.pid(rank))[0]:
-                    procs.send(process.pid, signal.Signals["SIG" + order.name])
+                signalling.pass_on(table, pid, self._probe_server.pid(rank), number)
         elif isinstance(order, m.AskStacks):
             self._probe_server.ask_stacks(order, self._now)
         elif isinstance(order, m.AskArrivals):
@@ -135,6 +141,10 @@ class Agent:
         elif isinstance(order, m.AskTrace):
             self._probe_server.ask("trace", ranks=order.ranks)
         else:
+            if isinstance(order, m.Start):
+                self._lease.start_ranks()
+                if self._lease.expired(self._now):
+                    self._expire()
             self._launcher.obey(order)
 
     def _state(self, fact: m.Message) -> None:
@@ -151,8 +161,12 @@ class Agent:
     def _link_closed(self) -> None:
         self._heard = 0
         if self._attach.attached:
-            self._stop("its connection closed")
+            self._stop("its connection closed", contact="closed")
             self._lease.released = True
+
+    def _expire(self) -> None:
+        reason = f"it did not hear from the coordinator for {self._attach.lease:g} s and stopped its ranks"
+        self._stop(reason, contact="expired")
 
     def _guardian_died(self) -> None:
         self._loop.forget(self._guardian.fileno())
@@ -163,7 +177,7 @@ class Agent:
             self._graceful.already_sent(number)
         self._stop(f"its agent got {signal.Signals(number).name}", number)
 
-    def _stop(self, reason: str, number: int = 0) -> None:
+    def _stop(self, reason: str, number: int = 0, contact: m.Contact = "") -> None:
         """Also called from signal handlers, so it only sets the deadline and leaves the rest to the loop."""
         if self._lease.stopping:
             return
@@ -174,7 +188,7 @@ class Agent:
         self._lease.stop(time.monotonic())
         self._launcher.abandon()
         if reason:
-            self._loop.call(lambda: self._state(m.Stopping(reason, bool(number), number)))
+            self._loop.call(lambda: self._state(m.Stopping(reason, bool(number), number, contact)))
 
     def _escalate(self, nothing_left: bool) -> None:
         unkillable: list[int] = []
@@ -192,7 +206,6 @@ class Agent:
             self._next_round = time.monotonic() + (0.001 if self._now - self._lease.kill_at < 1 else 0.02)
             if not self._lease.gives_up(self._now):
                 return
-            unkillable = unkillable or ([] if self._children.collect() else [os.getpid()])  # or a stuck thread of ours
         self._ranks.close_output()
         self._state(m.Empty(sorted(unkillable), self._killed))
 
@@ -203,6 +216,7 @@ class Agent:
             any(pulse["snapshot"] and pulse["waiting"] for pulse in pulses)
         )
         self._ranks.oom.evidence(self._now)
+        self._launcher.mention_delay(self._now)
         if self._uplink.connected:
             usage = self._launcher.usage.sample(
                 {self._probe_server.pid(r) or pid for r, pid in running.items()}, self._now
@@ -214,7 +228,7 @@ class Agent:
 
     def _send_output(self) -> None:
         backlog = self._ranks.backlog
-        while self._uplink.ready and (chunk := backlog.take()):
+        while self._uplink.ready and (chunk := backlog.take(self._now)):
             self._uplink.send(chunk)
         self._ranks.regulate(coordinator_listens=self._now - self._heard < _ABSENT)
         if self._empty and backlog.all_sent and not self._drained:

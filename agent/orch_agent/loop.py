@@ -35,8 +35,11 @@ class Loop:
         with suppress(BlockingIOError):
             os.write(self._ring, b"!")
 
-    def in_thread(self, work: Callable[[], object]) -> None:
-        """For anything that may touch a shared filesystem or the network."""
+    def in_thread(self, work: Callable[[], object], stay: bool = False) -> None:
+        """For anything that may touch a shared filesystem or the network.
+
+        With `stay` the thread never ends. Linux sends a parent-death signal when the thread that forked a child ends.
+        """
 
         def finished() -> None:
             self.busy_threads -= 1
@@ -46,6 +49,8 @@ class Loop:
                 work()
             finally:
                 self.call(finished)
+            if stay:
+                threading.Event().wait()
 
         self.busy_threads += 1
         threading.Thread(target=run, daemon=True).start()

@@ -3,12 +3,14 @@
 import asyncio
 from pathlib import Path
 
+from orch.concurrency.tasks import Tasks
 from orch.inputs import hostfile
 from orch.machines.pool import Request
 from orch.model.spec import JobSpec, Notify
 from orch.runtime import sockets
 from orch.runtime.service import Service
 from orch.store.home import Home
+from orch.store.store import Store
 from orch.transport.channel import DialError
 from orch.web import access, app
 
@@ -27,8 +29,10 @@ class Inert(Service):
 async def main():
     home = Home(Path("inert"))
     home.create()
-    service = Inert(home, hostfile.parse("a slots=2\nb slots=2", "pool").hosts, print, dial=nowhere)
+    service = Inert(Store(home), hostfile.parse("a slots=2\nb slots=2", "pool").hosts, print, dial=nowhere)
     server = app.Server(app.create(service, access.Tokens("control-token", "read")), sockets.listen_tcp(":8470", False))
+    await service.start()
+    server.start(Tasks(print))
     report = await service.submit(JobSpec(script="x.py"), Request(nodes=1), {}, None)
     print("ready", report["id"], flush=True)
     await asyncio.sleep(600)

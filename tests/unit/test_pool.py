@@ -40,7 +40,7 @@ def test_slurm_slots_come_from_each_nodes_gpus_or_else_its_tasks():
     details = "     Nodes=a[01-02] CPU_IDs=0 Mem=0 GRES=gpu:h100:4(IDX:0-3)\n"
     details += "     Nodes=a05,b CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0,2)"
     for text, slots in ((details, [4, 4, 2, 2]), ("", [3, 3, 3, 1])):
-        found = slurm.parse(environ, text)
+        found = slurm.parse(environ, text).hosts
         assert [(host.name, len(host.slots)) for host in found] == list(
             zip(["a01", "a02", "a05", "b"], slots, strict=True)
         )

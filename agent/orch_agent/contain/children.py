@@ -6,22 +6,37 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..loop import Loop
 from . import procs, reaper
 
+_TIDYING = 1.0  # seconds that a worker thread gets to notice a stop, and to remove what it has half made
+
 
 class Children:
     def __init__(self, loop: Loop) -> None:
         self.closed = False  # once stopping, nothing new may start
+        self._wait_until = 0.0
+        self._starting: set[int] = set()  # threads that are in `start`
         self._loop = loop
         self._watchers: dict[int, Callable[[int], object]] = {}
         self._early: dict[int, int] = {}  # exits collected before the starting thread could name its child
 
+    def close(self) -> None:
+        self.closed, self._wait_until = True, time.monotonic() + _TIDYING
+
     def start(self, argv: Sequence[str], env: dict[str, str], **options: Any) -> int:
         """Start a child in its own session. The kernel kills its group if the agent dies."""
+        self._starting.add(threading.get_ident())  # before `closed` is read, so that `collect` cannot miss a child
+        try:
+            return self._start(argv, env, **options)
+        finally:
+            self._starting.remove(threading.get_ident())
+
+    def _start(self, argv: Sequence[str], env: dict[str, str], **options: Any) -> int:
         if self.closed:
             raise InterruptedError("the job is stopping")
         tripwire, held = os.pipe()  # `held` stays open for as long as the agent lives
@@ -64,7 +79,9 @@ class Children:
         """True when the tree is empty and no thread can add to it."""
         if not self._loop.busy_threads:
             self._early.clear()
-        return reaper.reap(self._exited) and not self._loop.busy_threads
+        # A thread that hangs on a filesystem can start nothing once we have closed, and ends with the agent.
+        threads_may_add = self._starting or not self.closed or time.monotonic() < self._wait_until
+        return reaper.reap(self._exited) and not (self._loop.busy_threads and threads_may_add)
 
     def _exited(self, pid: int, status: int) -> None:
         if pid in self._watchers:

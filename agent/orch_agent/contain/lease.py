@@ -3,6 +3,9 @@
 An agent runs until it is told to stop or its lease ends. From then on there is one deadline: the stop signal until
 `kill_at`, KILL until the tree is empty. An expired lease never revives, and its grace counts from the expiry however
 late the agent notices. That is what lets a coordinator be sure, without hearing from it, that a node is empty.
+
+Until its ranks start there is nothing to be sure of, so any bytes from the coordinator keep the agent waiting. On a
+slow link the renewals queue behind the code that is being shipped.
 """
 
 from __future__ import annotations
@@ -14,23 +17,36 @@ NEVER = float("inf")
 
 class Lease:
     def __init__(self, now: float, seconds: float, grace: float) -> None:
-        self.end = now + seconds
+        self._granted = now + seconds
+        self._patience = now  # only before the ranks start
         self.kill_at = NEVER
         self.released = False
         self._seconds = seconds
+        self._started = False
         self.grace = grace
 
     @property
     def stopping(self) -> bool:
         return self.kill_at != NEVER
 
+    @property
+    def end(self) -> float:
+        return max(self._granted, self._patience)
+
+    def hear_bytes(self, now: float) -> None:
+        if not self._started and now < self.end:
+            self._patience = now + self._seconds
+
+    def start_ranks(self) -> None:
+        self._started, self._patience = True, 0.0
+
     def renew(self, echo: float, seconds: float, now: float) -> None:
         granted = now if echo < 0 else min(echo, now)
         # After Ctrl-Z the coordinator answers old beats first, and those answers must not cut the long lease short.
-        stale = granted + seconds < self.end and now - granted > seconds / 2
+        stale = granted + seconds < self._granted and now - granted > seconds / 2
         # Once stopping, a renewal only buys time to hand over the result.
         if not stale and (self.stopping or now < self.end):
-            self.end = granted + seconds
+            self._granted = granted + seconds
 
     def expired(self, now: float) -> bool:
         return now >= self.end

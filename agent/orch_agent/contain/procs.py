@@ -82,7 +82,25 @@ def status_field(pid: int, name: bytes) -> bytes:
 
 
 def catches(pid: int, number: int) -> bool:
-    return bool(int(status_field(pid, b"SigCgt") or b"0", 16) >> (number - 1) & 1)
+    return _in_mask(pid, b"SigCgt", number)
+
+
+def expects(pid: int, number: int) -> bool:
+    """It has a handler for the signal, or blocks it in order to wait for it."""
+    return catches(pid, number) or _in_mask(pid, b"SigBlk", number)
+
+
+def _in_mask(pid: int, name: bytes, number: int) -> bool:
+    return bool(int(status_field(pid, name) or b"0", 16) >> (number - 1) & 1)
+
+
+def machine_id(namespace: str = "net") -> str:
+    """Equal for processes that share this boot of this kernel and the given kind of namespace. Empty if unknown."""
+    boot = read_file("/proc/sys/kernel/random/boot_id").decode().strip()
+    try:
+        return f"{boot}/{os.stat(f'/proc/self/ns/{namespace}').st_ino}"
+    except OSError:
+        return ""
 
 
 def send(pid: int, number: int) -> None:

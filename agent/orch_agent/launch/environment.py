@@ -10,6 +10,7 @@ from ..observe.redaction import Redactor
 from ..protocol.messages import EnvStep, LaunchError
 
 DEVICES = "CUDA_VISIBLE_DEVICES"
+_HIP_DEVICES = "HIP_VISIBLE_DEVICES"
 
 _QUOTED, _SEARCHED = 2000, 1 << 20  # bytes of a failed setup's output
 
@@ -73,13 +74,19 @@ def _read_variables(file: IO[bytes]) -> dict[str, str]:
 def choose_devices(env: dict[str, str], slots: list[int], mode: str) -> None:
     if mode == "keep":
         return
-    if mode == "set" or DEVICES not in env:
-        env[DEVICES] = ",".join(map(str, slots))
-    elif env[DEVICES] not in ("", "-1", "NoDevFiles"):  # these hide all devices on purpose
-        allowed = [device.strip() for device in env[DEVICES].split(",")]
-        if max(slots) >= len(allowed):
-            raise LaunchError(
-                "devices",
-                f"slot {max(slots)} is asked for, but {DEVICES} there allows only {len(allowed)}; lower slots=",
-            )
-        env[DEVICES] = ",".join(allowed[slot] for slot in slots)
+    # ROCm reads its own variable first, and libraries that read both insist that they agree.
+    names = [name for name in (_HIP_DEVICES, DEVICES) if name in env]
+    chosen = {name: _index(name, env[name], slots) for name in names if mode != "set"}
+    fallback = next(iter(chosen.values()), ",".join(map(str, slots)))
+    env.update({name: chosen.get(name, fallback) for name in (*names, DEVICES)})
+
+
+def _index(name: str, value: str, slots: list[int]) -> str:
+    if value in ("", "-1", "NoDevFiles"):  # these hide all devices on purpose
+        return value
+    allowed = [device.strip() for device in value.split(",")]
+    if max(slots) >= len(allowed):
+        raise LaunchError(
+            "devices", f"slot {max(slots)} is asked for, but {name} there allows only {len(allowed)}; lower slots="
+        )
+    return ",".join(allowed[slot] for slot in slots)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -22,8 +23,10 @@ from ..protocol.messages import (
     Message,
     Prepare,
     Prepared,
+    Preparing,
     Reach,
     Reached,
+    Stage,
     Start,
     Started,
     SyncFile,
@@ -32,6 +35,8 @@ from . import environment, network, prepare, spawn
 
 if TYPE_CHECKING:
     from .sync import Receiver
+
+_DELAY = 3.0  # seconds at one stage of preparing, after which the coordinator is told which
 
 
 class Launcher:
@@ -57,6 +62,8 @@ class Launcher:
         self._ready: prepare.Ready | None = None
         self._port: network.MasterPort | None = None
         self._receiver: Receiver | None = None
+        self._stage: tuple[Preparing, float] | None = None  # and since when
+        self._mentioned: Preparing | None = None
 
     def obey(self, order: Message) -> None:
         if isinstance(order, Blobs) and self._receiver:
@@ -74,14 +81,23 @@ class Launcher:
         elif isinstance(order, Start) and self._ready:
             if self._port:
                 self._port.free(self._loop)
-            self._work("start", partial(self._start, order, self._ready))
+            self._work("start", partial(self._start, order, self._ready), stay=True)
 
     def abandon(self) -> None:
-        self._children.closed = True
+        self._children.close()
         if self._receiver:
             self._receiver.deliver(None)
 
-    def _work(self, topic: str, task: Callable[[], Message]) -> None:
+    def mention_delay(self, now: float) -> None:
+        stage = self._stage
+        if stage and now - stage[1] > _DELAY and stage[0] != self._mentioned:
+            self._mentioned = stage[0]
+            self._state(stage[0])
+
+    def _enter(self, stage: Stage, subject: str = "") -> None:
+        self._stage = Preparing(stage, subject), time.monotonic()
+
+    def _work(self, topic: str, task: Callable[[], Message], stay: bool = False) -> None:
         def run() -> None:
             try:
                 result = task()
@@ -89,19 +105,21 @@ class Launcher:
                 result = LaunchFailed(*error.args)
             except Exception as error:
                 result = LaunchFailed(topic, f"{topic} failed: {error}")
+            self._stage = None
             if not self._children.closed:
                 self._loop.call(lambda: self._state(result))
 
-        self._loop.in_thread(run)
+        self._loop.in_thread(run, stay)
 
     def _prepare(self, order: Prepare) -> Prepared:
         workdir = order.workdir
         if order.sync:
             from .sync import Receiver
 
+            self._enter("sync")
             self._receiver = Receiver(self._children, lambda want: self._loop.call(lambda: self._state(want)))
             workdir = self._receiver.unpack(order.sync["job"], [SyncFile(*entry) for entry in order.sync["files"]])
-        self._ready = prepare.prepare(order, workdir, self._children)
+        self._ready = prepare.prepare(order, workdir, self._children, self._enter)
         if order.listen < 0:
             return Prepared(self._ready.workdir, [], 0, "")
         port = self._port = network.MasterPort(order.listen, order.preferred_port)

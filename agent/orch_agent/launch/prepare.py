@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..contain.children import Children
-from ..protocol.messages import LaunchError, Prepare
+from ..protocol.messages import LaunchError, Prepare, Stage
 from . import environment
 
 
@@ -17,15 +18,18 @@ class Ready(NamedTuple):
     env: dict[str, str]
 
 
-def prepare(order: Prepare, workdir: str, children: Children) -> Ready:
+def prepare(order: Prepare, workdir: str, children: Children, enter: Callable[[Stage, str], None]) -> Ready:
     workdir = os.path.expanduser(workdir)
+    enter("folder", workdir)
     if not os.path.isdir(workdir) or not os.access(workdir, os.X_OK):
         raise LaunchError(
             "folder", f"the folder {workdir} is missing or closed; create it, set workdir, or use sync: true"
         )
+    enter("setup", "")
     env = environment.build(order.steps, workdir, children)
     env["PWD"] = workdir
     environment.choose_devices(env, order.slots, order.devices)
+    enter("program", order.python if order.needs_python else order.argv[0])
     python = which(order.python, env, workdir)
     argv = list(order.argv)
     if order.needs_python and not python:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from ..contain.children import Children
+from ..link.window import Window
 from ..protocol.messages import Blobs, LaunchError, Piece, SyncFile, Want
 
-_BATCH = 1 << 20
 _KEEP = 30 * 86400  # seconds that unused contents stay in the cache
 
 
@@ -71,9 +71,11 @@ class Receiver:
                 os.utime(os.path.join(self._cache, digest))
             except FileNotFoundError:
                 missing[digest] = size
-        check = hashlib.sha256()
-        for request, pieces in enumerate(_batches(missing)):
+        check, window = hashlib.sha256(), Window()
+        for request, pieces in enumerate(_batches(missing, window)):
+            asked = time.monotonic()
             data = self._request(Want(request, pieces))
+            window.answered(window.size, time.monotonic() - asked)
             for digest, offset, length in pieces:
                 path = os.path.join(self._cache, digest)
                 with open(path + self._suffix, "ab") as file:
@@ -105,14 +107,17 @@ class Receiver:
                     os.unlink(entry.path)
 
 
-def _batches(sizes: dict[str, int]) -> Iterator[list[Piece]]:
+def _batches(sizes: dict[str, int], window: Window) -> Iterator[list[Piece]]:
     batch: list[Piece] = []
     total = 0
     for digest, size in sizes.items():
-        for offset in range(0, size or 1, _BATCH):
-            batch.append(Piece(digest, offset, min(_BATCH, size - offset)))
-            total += batch[-1].length + 100
-            if total >= _BATCH:
+        offset, whole = 0, False
+        while not whole:
+            batch.append(Piece(digest, offset, min(window.size - total, size - offset)))
+            offset += batch[-1].length
+            total += batch[-1].length + 100  # for the piece's entry in the request
+            whole = offset == size
+            if total >= window.size:
                 yield batch
                 batch, total = [], 0
     if batch:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ..contain import procs
 from ..loop import Loop
 from ..protocol import wire
-from ..protocol.messages import REVISION, VERSION, Attach, Hello, Message, Refused
+from ..protocol.messages import CAPABILITIES, VERSION, Attach, Hello, Message, Refused
 
 
 class _Link:
@@ -27,6 +27,7 @@ class Uplink:
         on_message: Callable[[Message], None],
         on_close: Callable[[], None],
     ) -> None:
+        self.bytes_heard = 0
         self._loop = loop
         self._listener = listener
         self._attempt = attempt
@@ -77,6 +78,7 @@ class Uplink:
             messages = link.decoder.feed(data)
         except (ConnectionError, wire.WireError):
             data, messages = b"", []
+        self.bytes_heard += len(data)
         for message in messages:
             if link is not self._current and not self._admit(link, message):
                 self._close(link)
@@ -99,7 +101,7 @@ class Uplink:
         if self._current:
             self._close(self._current)
         self._current, self._epoch = link, message.epoch
-        self.send(Hello(VERSION, self._attempt, self._epoch, REVISION))
+        self.send(Hello(VERSION, self._attempt, self._epoch, CAPABILITIES, procs.machine_id()))
         return True
 
     def _close(self, link: _Link) -> None:

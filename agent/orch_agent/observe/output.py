@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 
+from ..link.window import LARGEST, Window
 from ..protocol.messages import Output
 
 BUFFER = 8 << 20  # held for a coordinator that is away
-WINDOW = 1 << 20  # sent and not yet stored; this is all that a control message can queue behind
 PIECE = 128 << 10
 _OVERHEAD = 128  # what Python spends on a chunk, so that many small ones are bounded too
 
@@ -39,14 +39,15 @@ class Backlog:
     def __init__(self) -> None:
         self._waiting: deque[tuple[int, int, bytes]] = deque()
         self._waiting_size = 0
-        self._unstored: deque[Output] = deque()
+        self._window = Window()
+        self._unstored: deque[tuple[Output, float]] = deque()  # with the times they were sent
         self._unstored_size = 0
         self._lost: dict[tuple[int, int], int] = {}
         self._seq = 0
 
     @property
     def behind(self) -> bool:
-        return self._waiting_size >= WINDOW
+        return self._waiting_size >= LARGEST
 
     @property
     def all_sent(self) -> bool:
@@ -63,27 +64,34 @@ class Backlog:
             rank, stream, data = self._pop()
             self._lost[rank, stream] = self._lost.get((rank, stream), 0) + len(data)
 
-    def take(self) -> Output | None:
-        if self._unstored_size >= WINDOW or self.all_sent:
+    def take(self, now: float) -> Output | None:
+        if self._unstored_size >= self._window.size or self.all_sent:
             return None
         if self._lost:
             (rank, stream), size = self._lost.popitem()
             data = b"[orch: gap: %d bytes of output were dropped while the coordinator was away]\n" % size
         else:
             rank, stream, data = self._pop()
+            if len(data) > self._window.size:
+                cut = data.rfind(b"\n", 0, self._window.size) + 1 or self._window.size
+                data, rest = data[:cut], data[cut:]
+                self._waiting.appendleft((rank, stream, rest))
+                self._waiting_size += len(rest) + _OVERHEAD
         self._seq += 1
         chunk = Output(self._seq, rank, stream, data)
-        self._unstored.append(chunk)
+        self._unstored.append((chunk, now))
         self._unstored_size += len(data) + _OVERHEAD
         return chunk
 
-    def credit(self, seq: int) -> None:
-        while self._unstored and self._unstored[0].seq <= seq:
-            self._unstored_size -= len(self._unstored.popleft().data) + _OVERHEAD
+    def credit(self, seq: int, now: float) -> None:
+        while self._unstored and self._unstored[0][0].seq <= seq:
+            chunk, sent = self._unstored.popleft()
+            self._unstored_size -= len(chunk.data) + _OVERHEAD
+            self._window.answered(len(chunk.data), now - sent)
 
     def after(self, seq: int) -> list[Output]:
         """What a new link has to carry again."""
-        return [chunk for chunk in self._unstored if chunk.seq > seq]
+        return [chunk for chunk, _ in self._unstored if chunk.seq > seq]
 
     def _pop(self) -> tuple[int, int, bytes]:
         entry = self._waiting.popleft()

@@ -1,7 +1,11 @@
 """The one vocabulary that coordinator and agent share.
 
 Messages are named tuples, because importing `dataclasses` and building these classes with it would slow the start
-of every node. A field added later needs a default: a newer server adopts agents that an older one started.
+of every node.
+
+A newer server adopts agents that an older one started, so the protocol grows by three rules. A new field has a default.
+A receiver skips the messages and fields that it does not know. An agent lists its capabilities when it greets, and is
+sent no order that needs one which it lacks.
 
 The coordinator states what it wants and the agent states what is so. Both are safe to repeat, which is all that a
 re-attach does.
@@ -12,7 +16,9 @@ from typing import Literal, NamedTuple, Optional, TypedDict, Union
 from . import evidence
 
 VERSION = 1
-REVISION = 1  # of what an agent reports; a coordinator reads every earlier one too
+EVIDENCE = "evidence"  # the agent reports in the types of evidence.py
+TRACE = "trace"  # it takes AskTrace
+CAPABILITIES = [EVIDENCE, TRACE]
 STDOUT, STDERR = 1, 2
 AGENT_CLOSED = 86  # a link's exit status, which tells a dead agent from a broken connection
 
@@ -21,6 +27,10 @@ GUARDIAN_SLACK = 1.0  # how far an agent may overrun its lease and grace before 
 
 
 # Parts of messages
+
+
+Contact = Literal["", "silent", "closed", "expired"]  # how the two ends lost touch, if that is what happened
+Stage = Literal["sync", "folder", "setup", "program"]
 
 
 class EnvStep(NamedTuple):
@@ -184,7 +194,8 @@ class Hello(NamedTuple):
     version: int
     attempt: int
     epoch: int
-    revision: int = 0
+    capabilities: list[str] = []
+    machine: str = ""  # equal for processes that share a kernel and a network
 
 
 class Refused(NamedTuple):
@@ -211,6 +222,13 @@ class Beat(NamedTuple):
     wrote: bool  # there was output since the last Beat
     lease: float = 0  # seconds that the agent may still run unheard
     importing: bool = False  # a rank has loaded modules since the last Beat
+
+
+class Preparing(NamedTuple):
+    """A Prepare has been at one stage for some seconds."""
+
+    stage: Stage
+    subject: str  # the path that it waits for, if any
 
 
 class Prepared(NamedTuple):
@@ -258,6 +276,8 @@ class Stopping(NamedTuple):
     reason: str
     signalled: bool = False  # something on the node, such as Slurm, sent the agent a signal
     signal: int = 0
+    contact: Contact = ""
+    traceback: str = ""  # of a fault in the agent itself
 
 
 class Empty(NamedTuple):
@@ -311,8 +331,10 @@ class Inspected(NamedTuple):
 Message = Union[
     Attach, Clean, Lease, Prepare, Reach, Start, Stop, Kill, Signal, Credit, AskStacks, AskArrivals, Inspect, Blobs,
     Release, Hello, Refused, Gone, Cleaned, Beat, Prepared, LaunchFailed, Reached, Started, Outcome, Stopping, Empty,
-    Output, Drained, Snapshot, Stacks, Arrivals, Want, Inspected, AskTrace, ProbeFailed,
+    Output, Drained, Snapshot, Stacks, Arrivals, Want, Inspected, AskTrace, ProbeFailed, Preparing,
 ]  # fmt: skip
+
+NEEDS: dict[type, str] = {AskTrace: TRACE}
 
 
 class LaunchError(Exception):

@@ -1,10 +1,13 @@
-"""Frames: two lengths, a JSON header, and the raw bytes of the message's `data` field."""
+"""Frames: two lengths, a JSON header, and the raw bytes of the message's `data` field.
+
+A frame with no header is a sign of life, and holds no message.
+"""
 
 from __future__ import annotations
 
 import json
 import struct
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from .messages import Message
 
@@ -15,6 +18,8 @@ MAX_FRAME = 64 << 20
 def _json_types(kind: Any) -> Any:
     if get_origin(kind) is Union:
         return tuple(map(_json_types, get_args(kind)))
+    if get_origin(kind) is Literal:
+        return str
     kind = get_origin(kind) or kind
     return (int, float) if kind is float else dict if issubclass(kind, dict) else kind
 
@@ -45,9 +50,11 @@ def encode(message: Message) -> bytes:
     return b"".join((PREFIX.pack(len(header), len(data)), header, data))
 
 
-def _decode(header: bytes, data: bytes) -> Message:
+def _decode(header: bytes, data: bytes) -> Message | None:
     try:
         name, fields = json.loads(header)
+        if name not in _FIELDS:
+            return None  # from a later release
         fields["data"] = data
         kinds = _FIELDS[name]
         known = {field: fields[field] for field in kinds if field in fields}
@@ -55,7 +62,7 @@ def _decode(header: bytes, data: bytes) -> Message:
             known[field] = [record(*entry) for entry in known[field]]
         message: Message = _CLASSES[name](**known)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise WireError("a frame holds no known message") from error
+        raise WireError("a frame holds no message") from error
     for field, value in known.items():
         if not isinstance(value, kinds[field]):
             raise WireError(f"{name}.{field} has the wrong type")
@@ -65,6 +72,10 @@ def _decode(header: bytes, data: bytes) -> Message:
 class Decoder:
     def __init__(self) -> None:
         self._buffer = bytearray()
+
+    @property
+    def mid_frame(self) -> bool:
+        return bool(self._buffer)
 
     def feed(self, data: bytes) -> list[Message]:
         buffer = self._buffer
@@ -79,7 +90,10 @@ class Decoder:
                 end = middle + data_size
                 if end > len(buffer):
                     break
-                messages.append(_decode(bytes(view[start + PREFIX.size : middle]), bytes(view[middle:end])))
+                if header_size:
+                    message = _decode(bytes(view[start + PREFIX.size : middle]), bytes(view[middle:end]))
+                    if message is not None:
+                        messages.append(message)
                 start = end
         del buffer[:start]
         return messages

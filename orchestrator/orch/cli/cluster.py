@@ -5,20 +5,23 @@ import json
 import os
 import sys
 from dataclasses import asdict
-from typing import Any
+from functools import partial
 from urllib.parse import quote
 
 from orch.inputs import hostfile, jobfile, submission
 from orch.model.hosts import Host
 from orch.model.launch import Launch
+from orch.model.report import NodeUse
 from orch.model.text import InputError, count, fold_hosts
 from orch.runtime.client import LocalClient, connect
-from orch.runtime.service import Service
+from orch.runtime.jobs import NodeTable
+from orch.store.disk import Disk
 from orch.store.home import Home
+from orch.transport import visit
 from orch.transport.channel import DialError
 from orch.transport.dialer import Dialer
 from orch.upkeep import preflight
-from orch.upkeep.check import clean_host, survey
+from orch.upkeep.check import survey
 from orch.upkeep.drill import FAULTS, stage, try_all_reduce
 from orch_agent.protocol.messages import Clean
 
@@ -45,13 +48,9 @@ def load(path: str, job: str | None, overrides: list[str] | None, include: str =
 
 def check(launch: Launch, all_reduce: bool, as_json: bool) -> int:
     table = preflight.judge(asyncio.run(survey(launch, Dialer(launch))))
-    bad = Home().hosts("bad-nodes")
-    for host in launch.hosts:
-        if host.name in bad:
-            text = f"remembered as bad: {bad[host.name].get('reason')}; once it is mended, run `orch nodes --clear`"
-            table.setdefault(preflight.Result("history", "warn", text), []).append(host.name)
     if all_reduce and not any(result.level == "fail" for result in table):
         table[asyncio.run(try_all_reduce(launch))] = [host.name for host in launch.active]
+    _review_marks(launch, table)
     if as_json:
         print(json.dumps([asdict(result) | {"hosts": names} for result, names in table.items()], indent=2))
     else:
@@ -62,12 +61,26 @@ def check(launch: Launch, all_reduce: bool, as_json: bool) -> int:
     return int(any(result.level == "fail" for result in table))
 
 
+def _review_marks(launch: Launch, table: dict[preflight.Result, list[str]]) -> None:
+    """A host that has passed is no longer remembered as bad."""
+    home, failed = Home(), {name for result, names in table.items() if result.level == "fail" for name in names}
+    disk, names = Disk(home.path), [host.name for host in launch.hosts]
+    marks = disk.call(home.marks)
+    lifted = disk.call(lambda: home.lift(set(names) - failed))
+    for name in filter(marks.__contains__, names):
+        text = f"remembered as bad: {marks[name].reason}"
+        result = preflight.Result("history", "warn", f"{text}; passing this check or `orch nodes --clear` lifts that")
+        if name in lifted:
+            result = preflight.Result("history", "ok", f"it was {text}; that is now lifted")
+        table.setdefault(result, []).append(name)
+
+
 def clean(launch: Launch, dry_run: bool) -> int:
     dial = Dialer(launch)
 
-    async def visit(host: Host) -> tuple[int, Line]:
+    async def sweep(host: Host) -> tuple[int, Line]:
         try:
-            found = await clean_host(dial, host, launch.python, Clean(dry_run))
+            found = await visit.clean(dial, host, launch.python, Clean(dry_run))
         except DialError as error:
             return NO_COORDINATOR, (str(error), RED)
         ended = f"{'would end' if dry_run else 'ended'} pids {', '.join(map(str, found.ended))}"
@@ -77,10 +90,10 @@ def clean(launch: Launch, dry_run: bool) -> int:
             return 1, (f"KILL could not end pids {', '.join(map(str, found.unkillable))}; it may need a reboot", RED)
         return 0, (text, YELLOW if found.ended else PLAIN)
 
-    async def visit_all() -> list[tuple[int, Line]]:
-        return await asyncio.gather(*map(visit, launch.hosts))
+    async def sweep_all() -> list[tuple[int, Line]]:
+        return await asyncio.gather(*map(sweep, launch.hosts))
 
-    results = asyncio.run(visit_all())
+    results = asyncio.run(sweep_all())
     alike: dict[Line, list[str]] = {}
     for host, (_, line) in zip(launch.hosts, results, strict=True):
         alike.setdefault(line, []).append(host.name)
@@ -108,17 +121,22 @@ def drill(launch: Launch) -> int:
 
 def nodes(clear: list[str], clear_all: bool, as_json: bool) -> None:
     client = connect()
-    offline = client.home if isinstance(client, LocalClient) and not client.server_runs else None
+    offline = client if isinstance(client, LocalClient) and not client.server_runs else None
 
-    def listing() -> list[dict[str, Any]]:
-        return Service(offline, (), print).nodes() if offline else list(client.server("GET", "/nodes")["nodes"])
+    def listing() -> list[NodeUse]:
+        if not offline:
+            return list(client.server("GET", "/nodes")["nodes"])
+        table = NodeTable()
+        table.add_agents(offline.disk.call(offline.home.agents), online=())
+        table.add_marks(offline.disk.call(offline.home.marks))
+        return list(table.rows.values())
 
     bad = [row["host"] for row in listing() if row["health"] == "bad"]
     if unknown := [name for name in clear if name not in bad]:
         raise InputError(f"{unknown[0]} is not remembered as bad; `orch nodes` lists those that are")
     for name in bad if clear_all else clear:
         if offline:
-            offline.forget("bad-nodes", name)
+            offline.disk.call(partial(offline.home.lift, [name]))
         else:
             client.server("DELETE", f"/nodes/{quote(name, safe='')}/bad")
     if as_json:

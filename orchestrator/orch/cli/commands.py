@@ -125,6 +125,14 @@ def stacks(job: Job = None, as_json: Json = False) -> None:
 
 
 @app.command()
+def debug(job: Job = None) -> None:
+    """Print what orch did for a job, to attach to a bug report. It holds no environment values and no output."""
+    from . import jobs
+
+    jobs.debug(job)
+
+
+@app.command()
 def cancel(
     job: Job = None, force: Annotated[bool, Option("--force", help="KILL at once.")] = False, as_json: Json = False
 ) -> None:
@@ -217,20 +225,26 @@ def server(
     listen: Annotated[
         str, Option(metavar="HOST:PORT", help="Or `auto` for any free port if 8470 is taken.")
     ] = "127.0.0.1:8470",
-    pool: Annotated[str | None, Option(metavar="HOSTFILE", help="Queue jobs for these hosts.")] = None,
+    pool: Annotated[
+        str | None, Option(metavar="HOSTFILE", help="Queue jobs for these hosts. Default: the last pool.")
+    ] = None,
+    no_pool: Annotated[bool, Option("--no-pool", help="Forget the last pool.")] = False,
     tls_cert: Annotated[str | None, Option(metavar="FILE")] = None,
     tls_key: Annotated[str | None, Option(metavar="FILE")] = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
     allow_host: Annotated[list[str] | None, Option(metavar="NAME", help="Another name that clients use.")] = None,
     stop: Annotated[bool, Option("--stop", help="Stop the running server. Jobs last until their lease ends.")] = False,
+    as_before: Annotated[bool, Option("--as-before", help="Take all settings from the last server.")] = False,
 ) -> None:
     """Run the standing coordinator in the foreground."""
     from . import daemons
 
     if stop:
         daemons.stop_server()
+    elif as_before:
+        daemons.server_as_before()
     else:
-        daemons.server(listen, pool, (tls_cert, tls_key), insecure, allow_host or [])
+        daemons.server(listen, pool, no_pool, tls_cert, tls_key, insecure, allow_host or [])
 
 
 @app.command()
@@ -250,9 +264,9 @@ def token(
     for_agent: Annotated[bool, Option("--agent", help="The token for `orch agent`.")] = False,
 ) -> None:
     """Print the control token."""
-    from orch.store.home import Home
+    from . import daemons
 
-    print(Home().token("read" if read else "agent" if for_agent else "control"))
+    print(daemons.token("read" if read else "agent" if for_agent else "control"))
 
 
 @app.command()

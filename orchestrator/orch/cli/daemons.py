@@ -2,30 +2,30 @@
 
 import asyncio
 import json
+import logging
 import os
 import re
 import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 
 from orch.concurrency.spool import Spool
+from orch.concurrency.tasks import Tasks
 from orch.inputs import submission
-from orch.model.hosts import Host
-from orch.model.text import InputError, printable
-from orch.runtime import sockets
-from orch.runtime.client import LocalClient, Unreachable
+from orch.model.text import InputError, fold_hosts, printable
+from orch.runtime import debuglog, sockets
+from orch.runtime.client import LocalClient, Unreachable, foreign_server
 from orch.runtime.service import Service
+from orch.store.disk import Disk
 from orch.store.files import FORMAT, write_private
 from orch.store.home import Home
-from orch.store.locks import take_lock
+from orch.store.settings import ServerSettings
+from orch.store.store import Store
 from orch_agent.contain import procs
 
 from .foreground import raise_file_limit
-
-Tls = tuple[str | None, str | None]
 
 _log = Spool()
 
@@ -38,46 +38,93 @@ def _say(text: str) -> None:
     _log.put(write)
 
 
-def server(listen: str, pool: str | None, tls: Tls, insecure: bool, names: Sequence[str]) -> None:
-    if any(tls) and not all(tls):
-        raise InputError("--tls-cert and --tls-key go together; give both")
-    hosts = submission.read_hostfile(pool).hosts if pool else ()
+class _LogHandler(logging.Handler):
+    """Libraries log from the loop, and stderr may be a file on a disk that hangs."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(self.format(record))
+
+
+def token(role: str) -> str:
     home = Home()
+    return Disk(home.path).call(lambda: home.token(role))
+
+
+def server(
+    listen: str, pool: str | None, no_pool: bool, cert: str | None, key: str | None, insecure: bool, names: list[str]
+) -> None:
+    if bool(cert) != bool(key):
+        raise InputError("--tls-cert and --tls-key go together; give both")
+    if pool and no_pool:
+        raise InputError("--pool and --no-pool contradict each other; give one")
+    home = Home()
+    if pool or no_pool:
+        hosts = submission.read_hostfile(pool).hosts if pool else ()
+    else:
+        hosts = Disk(home.path).call(lambda: ServerSettings.load(home)).pool
+    cert, key = (path and os.path.abspath(path) for path in (cert, key))
+    _run_server(home, ServerSettings(listen, hosts, cert, key, insecure, names), any_port=listen == "auto")
+
+
+def server_as_before() -> None:
+    home = Home()
+    _run_server(home, Disk(home.path).call(lambda: ServerSettings.load(home)), any_port=True)
+
+
+def _run_server(home: Home, settings: ServerSettings, any_port: bool) -> None:
+    store = Store(home)
+    tcp, unix = store.disk.call(lambda: _take_place(home, settings, any_port))
+    raise_file_limit()
+    logging.getLogger().addHandler(_LogHandler())
+    try:
+        asyncio.run(_serve(store, settings, tcp, unix))
+    finally:
+        asyncio.run(_log.drain(1))
+
+
+def _take_place(home: Home, settings: ServerSettings, any_port: bool) -> tuple[socket.socket, socket.socket]:
     try:
         home.create()
-        if take_lock(home.path / "server.lock", wait=1) is None:
-            raise InputError(f"a server already runs for {home.path}; end it with `orch server --stop`")
+        if not home.server_lock.take(wait=1):
+            runs = f"a server already runs for {home.path}; end it with `orch server --stop`"
+            raise InputError(foreign_server(home) or runs)
         try:
-            tcp = sockets.listen_tcp("127.0.0.1:8470" if listen == "auto" else listen, insecure or all(tls))
-        except InputError:
-            if listen != "auto":
+            address = "127.0.0.1:8470" if settings.listen == "auto" else settings.listen
+            tcp = sockets.listen_tcp(address, settings.insecure or settings.tls)
+        except InputError as error:
+            if not any_port:
                 raise
+            _say(f"{error}. Taking a free port on loopback")
             tcp = sockets.listen_tcp("127.0.0.1:0", False)
         unix = sockets.listen_unix(home.path / "server.sock")
     except OSError as error:
         raise InputError(f"{home.path}: {error.strerror}; set ORCH_HOME to a folder that you can write") from None
     with suppress(OSError):  # a full disk must not keep the server from adopting its jobs
-        address = {"format": FORMAT, "url": sockets.url(tcp, all(tls))}
-        write_private(home.path / "server.json", json.dumps(address).encode())
-    raise_file_limit()
-    own = [socket.gethostname(), socket.gethostname().partition(".")[0], listen.rpartition(":")[0]]
-    asyncio.run(_serve(home, hosts, tcp, unix, tls, [*own, *names]))
+        where = {"format": FORMAT, "url": sockets.url(tcp, settings.tls)}
+        write_private(home.path / "server.json", json.dumps(where).encode())
+    return tcp, unix
 
 
-async def _serve(
-    home: Home, pool: Sequence[Host], tcp: socket.socket, unix: socket.socket, tls: Tls, names: Sequence[str]
-) -> None:
+async def _serve(store: Store, settings: ServerSettings, tcp: socket.socket, unix: socket.socket) -> None:
     from orch.web import access, app
 
-    tokens = access.Tokens(*map(home.token, ("control", "read", "agent")))
-    service = Service(home, pool, _say)
-    application = app.create(service, tokens, names)
+    tokens = access.Tokens(*[await store.token(role) for role in ("control", "read", "agent")])
+    service = Service(store, settings.pool, _say)
+    own = [socket.gethostname(), socket.gethostname().partition(".")[0], settings.listen.rpartition(":")[0]]
+    application = app.create(service, tokens, [*own, *settings.names])
     try:
-        servers = [app.Server(application, tcp, *tls), app.Server(application, unix)]
+        servers = [app.Server(application, tcp, settings.tls_cert, settings.tls_key), app.Server(application, unix)]
     except OSError as error:
         raise InputError(f"--tls-cert and --tls-key could not be loaded: {error}") from None
-    service.adopt()
-    _say(f"dashboard at {sockets.url(tcp, all(tls))}/#token={tokens.read}")
+    with suppress(OSError):
+        await store.disk.run(lambda: settings.save(store.home))
+    await service.start()  # before any request, which would find the jobs unknown and their slots free
+    tasks = Tasks(lambda error: _say(debuglog.fault(error)))
+    for each in servers:
+        each.start(tasks)
+    if settings.pool:
+        _say(f"the pool is {fold_hosts(host.name for host in settings.pool)}")
+    _say(f"dashboard at {sockets.url(tcp, settings.tls)}/#token={tokens.read}")
     _say("`orch token` prints the control token")
     leave = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -97,13 +144,17 @@ def _address(home: Home) -> dict[str, str]:
         raise Unreachable(f"{home.path}/server.json cannot be read; restart the server") from None
 
 
+def _peer(home: Home) -> int | None:
+    """The socket's peer is the server for certain, which a stored pid is not."""
+    with socket.socket(socket.AF_UNIX) as connection, sockets.short_path(home.path / "server.sock") as name:
+        return procs.own_peer(connection) if connection.connect_ex(name) == 0 else None
+
+
 def stop_server() -> None:
     client = LocalClient(Home())
     if not client.server_runs:
         raise InputError("no server runs")
-    # The socket's peer is the server for certain, which a stored pid is not.
-    with socket.socket(socket.AF_UNIX) as connection, sockets.short_path(client.home.path / "server.sock") as name:
-        pid = procs.own_peer(connection) if connection.connect_ex(name) == 0 else None
+    pid = client.disk.call(lambda: _peer(client.home))
     if not pid:
         raise Unreachable("the server runs on another machine; stop it there")
     os.kill(pid, signal.SIGTERM)
@@ -117,7 +168,7 @@ def stop_server() -> None:
 def dashboard() -> None:
     client = LocalClient(Home())
     client.start_server()
-    print(f"{_address(client.home)['url']}/#token={client.home.token('read')}")
+    print(f"{client.disk.call(lambda: _address(client.home))['url']}/#token={token('read')}")
 
 
 def agent(url: str, name: str | None) -> None:
@@ -125,8 +176,8 @@ def agent(url: str, name: str | None) -> None:
 
     if not re.fullmatch(r"https?://[^\s/]+(/\S*)?", url):
         raise InputError("--server: give the server's address, as in http://head:8470")
-    token = os.environ.get("ORCH_TOKEN") or Home().token("agent")
+    secret = os.environ.get("ORCH_TOKEN") or token("agent")
     try:
-        asyncio.run(StandingAgent(url, name or socket.gethostname(), token, _say).run())
+        asyncio.run(StandingAgent(url, name or socket.gethostname(), secret, _say).run())
     except ValueError as error:
         raise InputError(f"--server or ORCH_TOKEN is malformed ({type(error).__name__})") from None

@@ -7,26 +7,32 @@ import secrets
 import signal
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from orch.concurrency.spool import in_thread
+from orch.concurrency.spool import call_on, in_thread
+from orch.concurrency.tasks import Tasks
 from orch.machines import restart
 from orch.machines.events import Cancel, Force
+from orch.model import timeouts
 from orch.model.launch import Launch
 from orch.model.report import LogEvent, Report
 from orch.model.text import InputError, count
-from orch.runtime import sockets
-from orch.runtime.runner import Runner
-from orch.runtime.service import Jobs, describe, with_snapshot
+from orch.runtime import debuglog, sockets
+from orch.runtime.jobs import Jobs
+from orch.runtime.runner import InternalError, Runner
 from orch.runtime.terminal import Terminal
+from orch.store.disk import DiskHangs
+from orch.store.folder import JobFolder
 from orch.store.home import Home
+from orch.store.store import Store, with_snapshot
 from orch.transport.dialer import Dialer
 
 from . import verdict
 from .reportfile import ReportFile
-from .status import BROKEN_PIPE
+from .status import BROKEN_PIPE, NO_COORDINATOR
 
 if TYPE_CHECKING:
     from orch.web.app import Server
@@ -45,46 +51,67 @@ def raise_file_limit() -> None:
 
 
 def run(launch: Launch, notes: list[str], report_path: str | None, listen: str | None, quiet: bool) -> int:
-    destination, home = ReportFile(report_path), Home()
+    destination, store = ReportFile(report_path), Store(Home())
     raise_file_limit()
     with ExitStack() as stack:
         listeners = [stack.enter_context(sockets.listen_tcp(listen or "127.0.0.1:0", exposed_ok=False))]
-        launch, held = restart.avoid_bad_nodes(launch, home.hosts("bad-nodes"))
-        launch = with_snapshot(launch, home)
-        folder = home.job(launch.id)
-        stack.callback(folder.disown)
-        with suppress(OSError):  # the journal says so if the folder cannot be written
-            home.create()
-            folder.create()
-            describe(folder, launch)
-            listeners.append(stack.enter_context(sockets.listen_unix(folder.path / "control.sock")))
-            stack.callback((folder.path / "control.sock").unlink, missing_ok=True)
+        folder = store.home.job(launch.id)
+        try:
+            launch, held, unix = store.disk.call(lambda: _set_up(launch, store.home, folder), timeouts.NEVER)
+        except DiskHangs as error:
+            if launch.spec.sync:  # its snapshot has to be stored
+                raise
+            held, unix = [f"{error}. The job runs, but may not be stored"], None
+        listeners += [stack.enter_context(unix)] if unix else []
+        stack.callback(_tidy, store, folder)
 
         async def main() -> int:
-            return await Foreground(launch, home, listeners, quiet).run(notes + held, destination)
+            return await Foreground(launch, store, listeners, quiet).run(notes + held, destination)
 
         return asyncio.run(main())
 
 
+def _set_up(launch: Launch, home: Home, folder: JobFolder) -> tuple[Launch, list[str], socket.socket | None]:
+    launch, held = restart.avoid_bad_nodes(launch, home.marks())
+    launch = with_snapshot(launch, home)
+    try:
+        home.create()
+        folder.create(launch.spec)
+        return launch, held, sockets.listen_unix(folder.path / "control.sock")
+    except OSError:
+        return launch, held, None  # the journal says so
+
+
+def _tidy(store: Store, folder: JobFolder) -> None:
+    def tidy() -> None:
+        folder.disown()
+        (folder.path / "control.sock").unlink(missing_ok=True)
+
+    with suppress(DiskHangs, OSError):
+        store.disk.call(tidy, timeouts.DISK_DOUBT)
+
+
 class Foreground:
-    def __init__(self, launch: Launch, home: Home, listeners: list[socket.socket], quiet: bool) -> None:
+    def __init__(self, launch: Launch, store: Store, listeners: list[socket.socket], quiet: bool) -> None:
         self._loop = asyncio.get_running_loop()
         self._terminal = Terminal()
-        self._runner = Runner(launch, home, Dialer(launch), self._terminal)
-        self._home = home
+        self._dialer = Dialer(launch)
+        self._runner = Runner(launch, store, self._dialer, self._terminal)
+        self._store = store
         self._listeners = listeners
         self._quiet = quiet
         self._read_token = secrets.token_urlsafe(12)
         self._servers: list[Server] = []
-        self._tasks: list[asyncio.Task[None]] = []
+        self._tasks = Tasks(self._side_task_failed)
+        self._suspending: asyncio.Task[object] | None = None
         self._interrupted = False
-        self._impatient = asyncio.Event()
+        self._done = asyncio.Event()
 
     async def run(self, notes: list[str], destination: ReportFile) -> int:
         runner, terminal = self._runner, self._terminal
         launch = runner.job.launch
         self._handle_signals()
-        terminal.on_broken_pipe = lambda: self._loop.is_closed() or self._loop.call_soon_threadsafe(self._output_closed)
+        terminal.on_broken_pipe = lambda: call_on(self._loop, self._output_closed)
         runner.on_event = self._show
         for note in notes:
             terminal.say(f"orch: {note}", verdict.YELLOW)
@@ -94,23 +121,34 @@ class Foreground:
         # The web stack takes half a second of CPU to import, so it waits for its first caller.
         for listener in self._listeners:
             self._loop.add_reader(listener, self._first_caller)
-        self._tasks.append(asyncio.create_task(self._show_progress()))
+        self._tasks.spawn(self._show_progress())
         runner.begin(launch)
-        report = await runner.run()
-        await self._write(report, destination)
-        closing = asyncio.create_task(self._close(report, destination))
-        await asyncio.wait([closing, asyncio.create_task(self._impatient.wait())], return_when=asyncio.FIRST_COMPLETED)
+        try:
+            report = await runner.run()
+        except InternalError as error:
+            terminal.say(f"orch: {error}", verdict.RED)
+            await terminal.drain(_LAST_OUTPUT)
+            return NO_COORDINATOR
+        await self._write(report, destination.write)
+        self._tasks.spawn(self._close(report, destination)).add_done_callback(lambda _: self._done.set())
+        await self._done.wait()
         return report["exit_code"] or 0
 
-    async def _write(self, report: Report, destination: ReportFile) -> None:
+    def _side_task_failed(self, error: Exception) -> None:
+        """None of them is needed for the job to run."""
+        self._runner.journal.debug(debuglog.fault(error))
+        advice = f"please report it with the output of `orch debug {self._runner.job.launch.id}`"
+        self._runner.warn("warning", f"a fault in orch ({type(error).__name__}) does not affect the job; {advice}")
+
+    async def _write(self, report: Report, write: Callable[[Report], None]) -> None:
         try:
-            await asyncio.wait_for(in_thread(lambda: destination.write(report)), 10)
+            await asyncio.wait_for(in_thread(lambda: write(report)), 10)
         except OSError as error:
             self._terminal.say(f"orch: the report could not be written: {error.strerror or 'timed out'}", verdict.RED)
 
     async def _close(self, report: Report, destination: ReportFile) -> None:
         terminal = self._terminal
-        notifying = asyncio.create_task(self._runner.finish_notifying(_NOTIFY_LIMIT))
+        notifying = self._tasks.spawn(self._runner.finish_notifying(_NOTIFY_LIMIT))
         shown = await (terminal.drain(_LAST_OUTPUT) if report["exit_code"] else terminal.drain(float("inf"), _PAUSE))
         if not shown:
             terminal.say(f"orch: not all output was read; `orch logs {report['id']}` has it", verdict.YELLOW)
@@ -119,8 +157,8 @@ class Foreground:
             for text, tint in [(f"orch: {title}", colour), *rest]:
                 terminal.say(text, tint)
         await asyncio.gather(notifying, *(server.finish_requests(0.5) for server in self._servers))
-        if destination.replaceable and self._runner.report() != report:  # an alert could not be delivered
-            await self._write(self._runner.report(), destination)
+        if self._runner.report() != report:  # an alert could not be delivered
+            await self._write(self._runner.report(), destination.replace)
         await terminal.drain(1)
 
     def _show(self, event: LogEvent) -> None:
@@ -153,12 +191,12 @@ class Foreground:
                 add(number, self._interrupt, number)
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             add(number, self._runner.signal, number.name[3:])
-        add(signal.SIGTSTP, lambda: self._tasks.append(asyncio.create_task(self._suspend())))
+        add(signal.SIGTSTP, self._ctrl_z)
 
     def _interrupt(self, number: signal.Signals) -> None:
         runner = self._runner
         if runner.ended.is_set():
-            self._impatient.set()
+            self._done.set()
         elif self._interrupted and number == signal.SIGINT:
             runner.step(Force())
         else:
@@ -170,31 +208,40 @@ class Foreground:
     def _output_closed(self) -> None:
         self._runner.step(Cancel(BROKEN_PIPE, "cancelled because the pipe that took its output was closed"))
 
+    def _ctrl_z(self) -> None:
+        if not self._suspending or self._suspending.done():
+            self._suspending = self._tasks.spawn(self._suspend())
+
     async def _suspend(self) -> None:
-        """Ctrl-Z. The nodes get a long lease first, so that they do not take our silence for death."""
-        sessions = self._runner.sessions
-        for session in sessions:
-            session.suspend(True)
+        """The nodes get a long lease first, and links that answer sshd's keep-alives without us."""
+        self._dialer.use_processes()
+        scope = self._runner.scope
+        assert scope
+        if not await scope.hand_over():
+            self._terminal.say("orch: not suspended: the system's ssh cannot take over the connections", verdict.YELLOW)
+            return
+        scope.suspend(True)
         self._terminal.say("orch: suspended; the ranks keep running", verdict.YELLOW)
         await asyncio.sleep(0.1)
         os.kill(os.getpid(), signal.SIGSTOP)
-        for session in sessions:
-            session.suspend(False)
+        scope.suspend(False)
 
     def _first_caller(self) -> None:
         for listener in self._listeners:
             self._loop.remove_reader(listener)
-        self._tasks.append(asyncio.create_task(self._serve()))
+        self._tasks.spawn(self._serve())
 
     async def _serve(self) -> None:
         await in_thread(lambda: import_module("orch.web.app"))
         from orch.web import access, app
 
         try:
-            control = self._home.token("control")
-        except InputError:
+            control = await self._store.token("control")
+        except (InputError, DiskHangs):
             control = ""  # with nowhere to keep a token, nobody has one
-        jobs = Jobs(self._home)
+        jobs = Jobs(self._store)
         jobs.runners[self._runner.job.launch.id] = self._runner
         application = app.create(jobs, access.Tokens(control, self._read_token))
         self._servers = [app.Server(application, listener) for listener in self._listeners]
+        for server in self._servers:
+            server.start(self._tasks)

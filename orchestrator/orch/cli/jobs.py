@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orch.diagnose import stacks as stack_groups
+from orch.model import timeouts
 from orch.model.report import FINISHED, Report, is_over
 from orch.model.spec import parse_duration, parse_signal
 from orch.model.text import InputError, count, duration, fold_numbers, printable
@@ -22,9 +23,12 @@ _POLL = 0.1
 _SERVER_AWAY = 120.0  # the default lease: after it, the nodes have stopped the job
 
 
-def _open(wanted: str | None) -> tuple[Client, Report]:
+def _open(wanted: str | None, live_first: bool = False) -> tuple[Client, Report]:
     client = connect()
-    return client, client.report(client.find(wanted))
+    job, others = client.find(wanted, live_first)
+    if others:
+        _tell(f"taking job {job}; also live with that name: {', '.join(others)}")
+    return client, client.report(job)
 
 
 def _tell(text: str) -> None:
@@ -120,10 +124,10 @@ def logs(wanted: str | None, follow: bool, rank: int | None, attempt: int | None
 
 
 def stacks(wanted: str | None, as_json: bool) -> None:
-    client, report = _open(wanted)
+    client, report = _open(wanted, live_first=True)
     found: dict[str, Any]
     if isinstance(client, LocalClient) and is_over(report):
-        found = {"live": False, "groups": client.home.job(report["id"]).read("stacks") or []}
+        found = {"live": False, "groups": client.disk.call(lambda: client.home.job(report["id"]).read("stacks")) or []}
     else:
         found = client.ask(report["id"], "GET", "stacks")
     if as_json:
@@ -136,8 +140,17 @@ def stacks(wanted: str | None, as_json: bool) -> None:
         print(stack_groups.format_groups(found["groups"]))
 
 
+def debug(wanted: str | None) -> None:
+    client = connect()
+    job, _ = client.find(wanted)
+    if log := client.debug_log(job):
+        sys.stdout.buffer.write(log)
+    else:
+        _tell(f"job {job} has no debug log; an earlier release ran it, or its folder could not be written")
+
+
 def cancel(wanted: str | None, force: bool, as_json: bool) -> None:
-    client, report = _open(wanted)
+    client, report = _open(wanted, live_first=True)
     if not is_over(report):
         try:
             client.ask(report["id"], "POST", "cancel", {"force": force})
@@ -152,7 +165,7 @@ def signal(words: list[str], as_json: bool) -> None:
         name = parse_signal(words[-1] if len(words) <= 2 else "")
     except ValueError as error:
         raise InputError(f"{error}, as in `orch signal JOB USR1`") from None
-    client, report = _open(words[0] if len(words) == 2 else None)
+    client, report = _open(words[0] if len(words) == 2 else None, live_first=True)
     if is_over(report):
         raise InputError(f"job {report['id']} has no ranks to signal: its state is {report['state']}")
     report = client.ask(report["id"], "POST", "signal", {"signal": name})
@@ -161,7 +174,7 @@ def signal(words: list[str], as_json: bool) -> None:
 
 
 def wait(wanted: str | None, as_json: bool) -> int:
-    report = _await(*_open(wanted), as_json)
+    report = _await(*_open(wanted, live_first=True), as_json)
     return report["exit_code"] or 0 if report["state"] in FINISHED else NO_COORDINATOR
 
 
@@ -183,5 +196,5 @@ def prune(older_than: str, keep: int, dry_run: bool) -> None:
     old = [job["id"] for job in client.summaries(None)[keep:] if (job["ended"] or job["created"]) < cutoff]
     over = [job for job in old if is_over(client.report(job))]
     for job in over:
-        print(job) if dry_run else client.home.job(job).remove()
+        print(job) if dry_run else client.disk.call(client.home.job(job).remove, timeouts.NEVER)
     _tell(f"{'would delete' if dry_run else 'deleted'} {count(len(over), 'job')}")

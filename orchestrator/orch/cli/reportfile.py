@@ -17,10 +17,10 @@ class ReportFile:
         ):
             raise InputError(f"--report {path}: that file cannot be written; create its folder or choose another")
 
-    @property
-    def replaceable(self) -> bool:
-        """It is a file, and not a stream that would then hold two reports."""
-        return self._path is not None and self._path.is_file() and not self._path.is_symlink()
+    def replace(self, report: Report) -> None:
+        """Only in a file, and not in a stream, which would then hold two reports."""
+        if self._path is not None and self._path.is_file() and not self._path.is_symlink():
+            self.write(report)
 
     def write(self, report: Report) -> None:
         if self._path is None:

@@ -19,11 +19,13 @@ def run_guarded(command: Callable[[], object]) -> int:
         return BROKEN_PIPE
     except Exception as error:
         from orch.runtime.client import Unreachable
+        from orch.runtime.runner import InternalError
         from orch.store.catalog import NoSuchJob
+        from orch.store.disk import DiskHangs
         from orch.store.folder import DamagedJob
 
-        if not isinstance(error, InputError | NoSuchJob | DamagedJob | Unreachable):
+        if not isinstance(error, InputError | NoSuchJob | DamagedJob | Unreachable | DiskHangs | InternalError):
             raise
         for line in str(error).splitlines():
             print(f"orch: {printable(line)}", file=sys.stderr)
-        return NO_COORDINATOR if isinstance(error, Unreachable) else USAGE
+        return NO_COORDINATOR if isinstance(error, Unreachable | DiskHangs | InternalError) else USAGE

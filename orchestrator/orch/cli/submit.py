@@ -46,15 +46,16 @@ def check_flags(order: Order, detach: bool, dry_run: bool, as_json: bool, report
 
 
 def _resolve(order: Order, attached: bool = True) -> tuple[Launch, list[str]]:
+    style: dict[str, object] = {}
     if order.slurm:
         from orch.inputs import slurm
 
-        listed = Hostfile(slurm.allocation(os.environ))
+        allocation = slurm.allocation(os.environ)
+        listed, style = Hostfile(allocation.hosts), {"route": "srun", "scheduler": "Slurm", "gpus": allocation.gpus}
     else:
         listed = submission.read_hostfile(order.files[0])
     spec = submission.read_job(order.files[-1], order.overrides, () if order.slurm else listed.hosts)
     chosen = hostfile.select(listed.hosts, order.include, order.exclude)
-    style = {"route": "srun", "scheduler": "Slurm"} if order.slurm else {}
     return submission.resolve(spec, chosen, os.environ, attached=attached, **style), list(listed.notes)
 
 
@@ -88,11 +89,13 @@ def dry_run(order: Order, as_json: bool, report_path: str | None) -> None:
 
 def show_plan(launch: Launch, notes: list[str], as_json: bool, report_path: str | None) -> None:
     from orch.store.home import Home
+    from orch.store.store import Store
 
     from .reportfile import ReportFile
 
     destination = ReportFile(report_path)
-    launch, held = restart.avoid_bad_nodes(launch, Home().hosts("bad-nodes"))
+    store = Store(Home())
+    launch, held = restart.avoid_bad_nodes(launch, store.disk.call(store.home.marks))
     _tell(notes + held)
     plan = report.planned(Job(launch), report.Record(time.time(), coordinator=socket.gethostname()))
     destination.write(plan)

@@ -1,11 +1,13 @@
 """Work that can block without limit (a disk, a terminal, a webhook), kept off the event loop."""
 
 import asyncio
+import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -53,21 +55,34 @@ class Spool:
 
     def _run(self) -> None:
         while entry := self._tasks.get():
-            entry[0]()
+            try:
+                entry[0]()
+            except Exception:  # the tasks behind it must still run
+                logging.getLogger("orch").exception("a background task failed, which is a fault in orch")
             self.progress()
             self._done += entry[1]
 
 
-async def in_thread(work: Callable[[], T]) -> T:
-    """Like asyncio.to_thread, whose threads an exit would wait for."""
+def start_thread(work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's threads, this one never holds up an exit."""
     future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(start_thread(work))
+
+
+def call_on(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
+    """From a thread, which may outlast the loop."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(function)

@@ -14,7 +14,7 @@ from orch.model.cause import NO_HOST, Cause, Kind
 from orch.model.scene import Scene
 from orch.model.text import count, fold_hosts
 from orch_agent.protocol.evidence import Stack
-from orch_agent.protocol.messages import Outcome
+from orch_agent.protocol.messages import Contact, Outcome
 
 from . import advice, failure, stacks
 from .failure import Reading
@@ -33,6 +33,12 @@ _UNEXPLAINED = {
     "timeout": "it timed out, and orch could not tell which peer it waited for",
     "mismatch": "ranks called one collective with different sizes, and orch could not tell which was wrong",
 }
+_ALL_LOST: dict[Contact, str] = {
+    "silent": "they all fell silent at once",
+    "closed": "every connection closed at once",
+    "expired": "they did not hear from the coordinator, and stopped their ranks",
+}
+_DETACH = "A job that is submitted with --detach outlasts a break of up to its `lease`."
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,9 @@ class Loss:
     reason: str
     before_stop: bool
     signal: int = 0  # that its agent got
+    contact: Contact = ""
+    alone: bool = False  # no other node could show whether this machine's network worked
+    offline: Sequence[str] = ()  # all remote hosts, if contact with every one of them was lost
 
 
 Failure = Outcome | Loss
@@ -74,6 +83,8 @@ def verdict(
 
     current = [outcomes[item.rank] if isinstance(item, Outcome) else item for item in failures]
     first = min(current, key=weight)
+    if isinstance(first, Loss) and first.offline:
+        return _offline(first, scene)
     if isinstance(first, Loss):
         return _lost([item for item in current if isinstance(item, Loss) and weight(item) == weight(first)])
     failed = [item for item in current if isinstance(item, Outcome)]
@@ -234,17 +245,29 @@ def _describe(outcome: Outcome, ranks: list[int], scene: Scene) -> Cause:
     )
 
 
+def _offline(loss: Loss, scene: Scene) -> Cause:
+    hosts = set(loss.offline)
+    message = f"This machine lost contact with all nodes ({fold_hosts(loss.offline)}): {_ALL_LOST[loss.contact]}"
+    step = f"Check this machine's network, and whether it slept. {_DETACH}"
+    ranks = [rank for rank, host in scene.host_of.items() if host in hosts]
+    return Cause("node_lost", NO_HOST, message, ranks, list(loss.offline), next_step=step, blames_hosts=False)
+
+
 def _lost(losses: Sequence[Loss]) -> Cause:
-    hosts = list(dict.fromkeys(loss.host for loss in losses))
+    hosts, first = list(dict.fromkeys(loss.host for loss in losses)), losses[0]
+    reason = first.reason + "; it is down, frozen or cut off" * (first.contact == "silent")
+    reason += ", or this machine is offline" * first.alone
+    step = "Check the node with `orch check`; restart.max and restart.spares let a job carry on without it."
     return Cause(
         "node_lost",
         NO_HOST,
-        f"{fold_hosts(hosts)} {'was' if len(hosts) == 1 else 'were'} lost: {losses[0].reason}",
+        f"{fold_hosts(hosts)} {'was' if len(hosts) == 1 else 'were'} lost: {reason}",
         sorted({rank for loss in losses for rank in loss.ranks}),
         hosts,
         by_reason({loss.host: loss.reason for loss in losses}) if len(hosts) > 1 else "",
-        "Check the node with `orch check`; restart.max and restart.spares let a job carry on without it.",
-        signal=losses[0].signal,
+        f"{step} {_DETACH}" if first.alone else step,
+        certain=not first.alone,
+        signal=first.signal,
     )
 
 

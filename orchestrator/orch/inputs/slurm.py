@@ -3,6 +3,7 @@
 import re
 import subprocess
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from orch.model.hosts import Host
 from orch.model.text import InputError
@@ -10,7 +11,13 @@ from orch.model.text import InputError
 from . import hostfile
 
 
-def allocation(environ: Mapping[str, str]) -> tuple[Host, ...]:
+@dataclass(frozen=True)
+class Allocation:
+    hosts: tuple[Host, ...]
+    gpus: dict[str, int]
+
+
+def allocation(environ: Mapping[str, str]) -> Allocation:
     job = environ.get("SLURM_JOB_ID")
     if not job or not environ.get("SLURM_JOB_NODELIST"):
         raise InputError("--slurm needs an allocation, but SLURM_JOB_ID is not set; run it under sbatch or salloc")
@@ -23,7 +30,7 @@ def allocation(environ: Mapping[str, str]) -> tuple[Host, ...]:
     return parse(environ, details)
 
 
-def parse(environ: Mapping[str, str], details: str) -> tuple[Host, ...]:
+def parse(environ: Mapping[str, str], details: str) -> Allocation:
     """A slot for each GPU of a node; without GPUs, one for each task."""
     gpus: dict[str, int] = {}
     for nodes, gres in re.findall(r"(?m)^\s+Nodes=(\S+) .*GRES=(\S*)", details):
@@ -37,9 +44,9 @@ def parse(environ: Mapping[str, str], details: str) -> tuple[Host, ...]:
     here = environ.get("SLURM_GPUS_ON_NODE", "")
     found = []
     for index, name in enumerate(_names(environ["SLURM_JOB_NODELIST"])):
-        slots = gpus.get(name, int(here) if here.isdigit() else 0) or (tasks[index] if index < len(tasks) else 1)
+        slots = gpus.setdefault(name, int(here) if here.isdigit() else 0) or (tasks[index] if index < len(tasks) else 1)
         found.append(Host(name, range(slots)))
-    return tuple(found)
+    return Allocation(tuple(found), gpus)
 
 
 def _names(nodelist: str) -> list[str]:

@@ -8,25 +8,37 @@ is a short wait when the only failures so far are connection errors, whose cause
 in proportion to the nodes only when the phase changes.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from orch.diagnose import blame, failure
+from orch.model import timeouts
 from orch.model.cause import Cause
+from orch.model.hosts import Host
 from orch.model.plan import Placement, Plan
 from orch.model.report import Cleanup
 from orch.model.text import count, duration, fold_hosts, name_ranks
+from orch.model.timeouts import NEVER
 from orch_agent.protocol import messages as m
 
-from .events import Abandon, Command, Connected, Heard, Lost, NodeEvent, Note, Send, Unreachable
+from .checkpoint import Testimony
+from .events import Abandon, Command, Connected, Greeted, Heard, Lost, NodeEvent, Note, Replace, Send, Unreachable
 
-NEVER = float("inf")
-_SETTLE = 2.5
-_SETTLE_TIMEOUT = 6.0  # the stacks that explain a timeout may have to be forced from a rank
-_LATECOMERS = 3.0  # after one host fails to prepare, the time that others get to add their own failures
-_REPLY = 5.0  # beyond an agent's own deadline, for its answer to arrive
-_FENCE_SLACK = m.GUARDIAN_SLACK + 1.0
+_KEPT = 32  # failures of each sort that a checkpoint holds; the agents restate the rest
+_STUCK_AT: dict[m.Stage | None, str] = {
+    None: "check setup and shared filesystems",
+    "sync": "the snapshot is still being copied; check the link and the node's disk",
+    "folder": "the folder {} does not answer; check its filesystem",
+    "setup": "setup is still running; check it",
+    "program": "looking for {} hangs; check the filesystems that it and PATH are on",
+}
+
+
+def stuck_at(preparing: m.Preparing | None) -> str:
+    return _STUCK_AT.get(preparing.stage if preparing else None, _STUCK_AT[None]).format(
+        preparing and preparing.subject
+    )
 
 
 class Phase(IntEnum):
@@ -37,9 +49,12 @@ class Phase(IntEnum):
 class Node:
     placement: Placement
     connected: bool = False
+    remote: bool | None = None  # None until its agent has greeted
+    preparing: m.Preparing | None = None
     workdir: str = ""
     pids: list[int] = field(default_factory=list)
     lost: bool = False
+    contact: m.Contact = ""  # how touch with it was lost
     cleanup: Cleanup | None = None
     unkillable: list[int] = field(default_factory=list)
     killed: bool = False  # the stop signal was not enough
@@ -67,6 +82,7 @@ class AttemptMachine:
         self._reached: dict[int, list[str]] = {}
         self._failures: dict[object, blame.Failure] = {}
         self._frozen = False
+        self._unheard: set[int] = set()  # after an adoption, the nodes that have yet to restate their facts
         self._explanation: Cause | None = None
         self._unfinished = sum(len(placement.ranks) for placement in plan.placements)
         self._least: dict[str, int] = {}  # by group: the fewest collectives of a rank that exited 0
@@ -75,29 +91,71 @@ class AttemptMachine:
     def begin(self) -> None:
         self._out += (Send(index, self.plan.prepare(node.placement)) for index, node in enumerate(self.nodes))
 
-    def adopt(self, master: tuple[str, int] | None, cause: Cause | None, now: float) -> None:
+    def adopt(
+        self, master: tuple[str, int] | None, cause: Cause | None, testimony: Testimony | None, now: float
+    ) -> None:
         """Carry on from what an earlier coordinator stored. The agents will state the rest."""
         for node in self.nodes:
             node.connected = bool(master or cause)
+        self.master = master
+        self._unheard = set(range(len(self.nodes))) if master else set()
+        if testimony:
+            self._recall(testimony, now)
         if cause:
-            self.master = master
-            self.stop(now, cause)
-        elif master:
-            self._spawn(*master, now)
-        else:
+            self.stop(now, None if testimony else cause)
+        elif not master:
             self.begin()
+        elif self.phase < Phase.SETTLE:
+            self._spawn(*master, now)
+
+    def testimony(self) -> Testimony | None:
+        """What the verdict rests on, while it can still change."""
+        if self._frozen or not self._failures:
+            return None
+        sorts: dict[bool | None, list[object]] = {}
+        for key, item in self._failures.items():
+            kept = sorts.setdefault(None if isinstance(item, blame.Loss) else failure.read(item).victim, [])
+            kept += [key] * (len(kept) < _KEPT or isinstance(item, blame.Loss))
+        keys = {key for kept in sorts.values() for key in kept}
+        named = [rank for rank in self.cause.ranks[:_KEPT] if rank in self.outcomes] if self.cause else []
+        ranks = {*named, *(key for key in keys if isinstance(key, int))}
+        failures = [
+            item if isinstance(item, blame.Loss) else item.rank for k, item in self._failures.items() if k in keys
+        ]
+        return Testimony(failures, [self.outcomes[rank] for rank in sorted(ranks)], self._explanation)
+
+    def replace(self, index: int, host: Host, now: float) -> None:
+        """While preparing, put `host` in the place of a node that could not be reached."""
+        self.plan.replace(index, host)
+        self.nodes[index] = Node(self.plan.placements[index])
+        self.deadline = now + self._spec.start_timeout
+        self._out += [Replace(index), Send(index, self.plan.prepare(self.plan.placements[index]))]
+
+    @property
+    def could_start(self) -> bool:
+        return self.phase == Phase.PREPARE and not self._unprepared
+
+    @property
+    def has_witness(self) -> bool:
+        """A remote node has answered throughout, so the silence of another is not this machine's own."""
+        return any(node.remote and not node.contact and node.cleanup != "unreachable" for node in self.nodes)
 
     def handle(self, event: NodeEvent, now: float) -> None:
         node = self.nodes[event.node]
         if isinstance(event, Connected):
             node.connected = True
+        elif isinstance(event, Greeted):
+            node.remote = event.remote
+            self._give_up.pop(event.node, None)
+            self._unheard.discard(event.node)
         elif isinstance(event, Unreachable) and not node.connected and self.phase == Phase.PREPARE:
             node.cleanup = "unreachable"
             self._not_prepared(event.node, event.reason, now)
         elif isinstance(event, Lost) and node.cleanup in (None, "unreachable"):
             node.lease_end = event.lease_end
             self._give_up.setdefault(event.node, now + event.patience)
-            self._lose(event.node, event.reason, now)
+            offline = self._remote_hosts() if event.everyone else ()
+            self._lose(event.node, self._loss(event.node, event.reason, event.contact, event.alone, offline), now)
         elif isinstance(event, Heard):
             self._hear(event.node, event.message, now)
         self._advance(now)
@@ -109,11 +167,15 @@ class AttemptMachine:
             self._awaited -= {index for index, deadline in self._give_up.items() if now >= deadline}
             if now >= self.deadline:
                 self._awaited.clear()
+        elif self.phase == Phase.SETTLE and self._unheard:  # each greets or is lost within its lease
+            self.deadline = now + self._settling_time()
         elif self.phase == Phase.SETTLE and now >= self.deadline:
             self.stop(now)
         elif self.phase < Phase.RUN and now >= self.deadline:
-            late = f"not ready after {duration(self._spec.start_timeout)}; check setup and shared filesystems"
-            self._unprepared = dict.fromkeys(self._awaited, f"{late}, or raise start_timeout") | self._unprepared
+            late = f"not ready after {duration(self._spec.start_timeout)}: {{}}, or raise start_timeout"
+            self._unprepared = {
+                i: late.format(stuck_at(self.nodes[i].preparing)) for i in self._awaited
+            } | self._unprepared
             self._fail_launch(now)
         elif self.phase < Phase.RUN and now >= self._latecomers_until and self._all_connected():
             self._fail_launch(now)
@@ -127,13 +189,13 @@ class AttemptMachine:
         self.cause = cause or self._verdict()
         self.phase, self.stopped = Phase.STOP, now
         self.kill_at = now + self._spec.grace
-        self.deadline = self.kill_at + m.KILL_WAIT + _REPLY
+        self.deadline = self.kill_at + m.KILL_WAIT + timeouts.REPLY
         for index, node in enumerate(self.nodes):
             if not node.connected:
                 node.cleanup = node.cleanup or "confirmed"  # nothing was ever sent there
                 self._out.append(Abandon(index))
         self._awaited = {index for index, node in enumerate(self.nodes) if node.cleanup is None}
-        self._out += (Send(index, m.Stop()) for index in sorted(self._awaited))
+        self._out += (Send(index, m.Stop(), durable=True) for index in sorted(self._awaited))
         if self.cause:
             self._out.append(Note("failure" if self.cause.kind != "cancelled" else "cancel", self.cause.message))
         if self.cause and self.master:
@@ -154,7 +216,7 @@ class AttemptMachine:
     def kill(self, now: float) -> None:
         if self.phase == Phase.STOP and self.kill_at != NEVER:
             self.kill_at = NEVER
-            self.deadline = min(self.deadline, now + m.KILL_WAIT + _REPLY)
+            self.deadline = min(self.deadline, now + m.KILL_WAIT + timeouts.REPLY)
             self._out += (Send(index, m.Kill()) for index in sorted(self._awaited))
             self._out.append(Note("kill", f"sent SIGKILL to what is left on {self._names(self._awaited)}"))
 
@@ -162,7 +224,7 @@ class AttemptMachine:
         """When no rank of this attempt can still be running, even on a node that cannot be asked."""
         unheard = self.stopped + self.plan.launch.lease  # any later renewal travelled behind the Stop
         leases = [node.lease_end or unheard for node in self.nodes if node.cleanup == "unreachable" and node.connected]
-        return max(leases) + self._spec.grace + _FENCE_SLACK if leases and self.master else 0.0
+        return max(leases) + self._spec.grace + timeouts.FENCE_SLACK if leases and self.master else 0.0
 
     def _all_connected(self) -> bool:
         return all(self.nodes[index].connected for index in self._awaited)
@@ -172,8 +234,10 @@ class AttemptMachine:
 
     def _hear(self, index: int, fact: m.Message, now: float) -> None:
         node = self.nodes[index]
-        if isinstance(fact, m.Hello):
-            self._give_up.pop(index, None)
+        if isinstance(fact, m.Preparing) and self.phase == Phase.PREPARE and not node.workdir:
+            if fact.subject and fact != node.preparing:
+                self._out.append(Note("waiting", stuck_at(fact), node.placement.host.name))
+            node.preparing = fact
         elif isinstance(fact, m.Prepared):
             node.workdir = fact.workdir
             if self.phase == Phase.PREPARE:
@@ -191,12 +255,14 @@ class AttemptMachine:
         elif isinstance(fact, m.Outcome) and fact.rank in node.placement.ranks and self.master:
             self._rank_ended(fact, now)
         elif isinstance(fact, m.Stopping):
-            self._lose(index, fact.reason, now, fact.signal)
+            self._lose(index, replace(self._loss(index, fact.reason, fact.contact), signal=fact.signal), now)
         elif isinstance(fact, m.Empty | m.Gone) and node.cleanup in (None, "unreachable"):
             if self.phase < Phase.STOP and isinstance(fact, m.Gone):
-                self._lose(index, "its agent is gone: it was killed, its lease ran out, or the node restarted", now)
+                gone = "its agent is gone: it was killed, its lease ran out, or the node restarted"
+                self._lose(index, self._loss(index, gone), now)
             elif self.phase < Phase.STOP and not node.lost:
-                self._blame_node(index, "a server stopped it, and died before it could record why", False, now)
+                loss = self._loss(index, "a server stopped it, and died before it could record why")
+                self._blame_node(index, replace(loss, before_stop=False), now)
             node.cleanup, node.unkillable = "unkillable" if fact.unkillable else "confirmed", fact.unkillable
             node.killed = isinstance(fact, m.Empty) and fact.killed
             if self.phase == Phase.STOP:
@@ -209,7 +275,7 @@ class AttemptMachine:
             return
         self._unprepared.setdefault(index, reason)
         self._awaited.discard(index)
-        self._latecomers_until = min(self._latecomers_until, now + _LATECOMERS)
+        self._latecomers_until = min(self._latecomers_until, now + timeouts.LATECOMERS)
         if self.phase > Phase.PREPARE:
             self._fail_launch(now)
 
@@ -217,26 +283,55 @@ class AttemptMachine:
         reasons = {self.nodes[index].placement.host.name: reason for index, reason in sorted(self._unprepared.items())}
         self.stop(now, blame.launch_failure(reasons, started=self.master is not None))
 
-    def _lose(self, index: int, reason: str, now: float, signal: int = 0) -> None:
+    def _remote_hosts(self) -> list[str]:
+        runs_here = self.plan.launch.runs_here
+        return [n.placement.host.name for n in self.nodes if n.remote is not False and not runs_here(n.placement.host)]
+
+    def _loss(
+        self, index: int, reason: str, contact: m.Contact = "", alone: bool = False, offline: Sequence[str] = ()
+    ) -> blame.Loss:
+        placement, running = self.nodes[index].placement, self.phase < Phase.STOP
+        return blame.Loss(placement.host.name, placement.ranks, reason, running, 0, contact, alone, offline)
+
+    def _lose(self, index: int, loss: blame.Loss, now: float) -> None:
         node = self.nodes[index]
+        self._unheard.discard(index)
         if node.lost or self.phase == Phase.OVER:
             return
-        node.lost = True
-        running = self.phase < Phase.STOP
-        self._blame_node(index, reason, running, now, signal)
-        if self.phase < Phase.STOP or not running:  # otherwise the verdict has just said it
-            self._out.append(Note("lost", reason, node.placement.host.name))
+        node.lost, node.contact = True, loss.contact
+        self._blame_node(index, loss, now)
+        if (self.phase < Phase.STOP or not loss.before_stop) and not loss.offline:  # otherwise the verdict says it
+            self._out.append(Note("lost", loss.reason, loss.host))
 
-    def _blame_node(self, index: int, reason: str, before_stop: bool, now: float, signal: int = 0) -> None:
+    def _blame_node(self, index: int, loss: blame.Loss, now: float) -> None:
         """A node whose ranks have all finished is no longer needed."""
-        node = self.nodes[index]
-        known = [self.outcomes.get(rank) for rank in node.placement.ranks]
-        if not self.master:
-            self._not_prepared(index, reason, now)
+        known = [self.outcomes.get(rank) for rank in loss.ranks]
+        if not self.master and loss.offline:
+            self.stop(now, blame.verdict([loss], {}, self.plan.scene))
+        elif not self.master:
+            self._not_prepared(index, loss.reason, now)
         elif not all(outcome and outcome.exited and not outcome.told for outcome in known):
-            loss = blame.Loss(node.placement.host.name, node.placement.ranks, reason, before_stop, signal)
-            self._failures[loss.host] = loss
+            self._failures.setdefault(loss.host, loss)
             self.stop(now)
+
+    def _recall(self, testimony: Testimony, now: float) -> None:
+        self.outcomes = {outcome.rank: outcome for outcome in testimony.outcomes}
+        self._unfinished -= sum(outcome.exited and not outcome.told for outcome in testimony.outcomes)
+        self._explanation = testimony.explanation
+        for item in testimony.failures:
+            if isinstance(item, blame.Loss):
+                self._failures[item.host] = item
+            else:
+                self._failures[item] = self.outcomes[item]
+        for node in self.nodes:
+            if isinstance(loss := self._failures.get(node.placement.host.name), blame.Loss):
+                node.lost, node.contact = True, loss.contact
+        self.phase, self.deadline = Phase.SETTLE, now + self._settling_time()
+
+    def _settling_time(self) -> float:
+        first = next(iter(self._failures.values()))
+        timed_out = isinstance(first, m.Outcome) and failure.read(first).nature == "timeout"
+        return timeouts.SETTLE_TIMEOUT if timed_out else timeouts.SETTLE
 
     def _rank_ended(self, outcome: m.Outcome, now: float) -> None:
         earlier = self.outcomes.get(outcome.rank)
@@ -245,13 +340,10 @@ class AttemptMachine:
         self.outcomes[outcome.rank] = earlier if earlier and outcome.told else outcome
         if failure.has_failed(outcome) or earlier:
             self._failures.setdefault(outcome.rank, outcome)
-            if not (reading := failure.read(outcome)).victim:
+            if not failure.read(outcome).victim:
                 self.stop(now)
             elif self.phase < Phase.SETTLE:
-                self.phase, self.deadline = (
-                    Phase.SETTLE,
-                    now + (_SETTLE_TIMEOUT if reading.nature == "timeout" else _SETTLE),
-                )
+                self.phase, self.deadline = Phase.SETTLE, now + self._settling_time()
             self._most |= {group: seq for group, seq in outcome.issued.items() if seq > self._most.get(group, 0)}
         elif not outcome.told:
             self._least |= {group: seq for group, seq in outcome.issued.items() if seq < self._least.get(group, NEVER)}
@@ -263,7 +355,12 @@ class AttemptMachine:
     def _verdict(self) -> Cause | None:
         if not self._failures:
             return None
-        return blame.verdict(list(self._failures.values()), self.outcomes, self.plan.scene, self._explanation)
+        failures = list(self._failures.values())
+        remote = self._remote_hosts()
+        # Links that close together are reported one by one, and only the last shows that all of them did.
+        if len(remote) > 1 and {node.placement.host.name for node in self.nodes if node.contact} >= set(remote):
+            failures = [replace(f, offline=remote) if isinstance(f, blame.Loss) and f.contact else f for f in failures]
+        return blame.verdict(failures, self.outcomes, self.plan.scene, self._explanation)
 
     def _advance(self, now: float) -> None:
         if self._awaited or self.phase in (Phase.RUN, Phase.SETTLE, Phase.OVER):

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from orch.model.cause import Cause
+from orch.model.hosts import MarkKind
 from orch.model.plan import Plan
-from orch_agent.protocol.messages import Message
+from orch_agent.protocol.messages import Contact, Message
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,13 @@ class NodeEvent:
 @dataclass(frozen=True)
 class Connected(NodeEvent):
     """From here on there may be an agent."""
+
+
+@dataclass(frozen=True)
+class Greeted(NodeEvent):
+    """Its agent answered on a new link, or is heard again after it was lost."""
+
+    remote: bool  # it is not this machine, so reaching it shows that our network works
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,9 @@ class Lost(NodeEvent):
     reason: str
     lease_end: float  # the latest that its agent can believe itself entitled to run
     patience: float  # how long a new link is worth waiting for
+    contact: Contact = ""
+    everyone: bool = False  # all other remote nodes fell silent with it
+    alone: bool = False  # it is the only remote node, so the silence may be this machine's own
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,13 @@ class Open:
 
 
 @dataclass(frozen=True)
+class Replace:
+    """The plan has another host in this node's place. Dial that one."""
+
+    node: int
+
+
+@dataclass(frozen=True)
 class Send:
     node: int
     message: Message
@@ -109,6 +127,14 @@ class Warn:
 class BadNode:
     host: str
     reason: str
+    kind: MarkKind
 
 
-Command = Open | Send | Abandon | Note | Warn | BadNode
+@dataclass(frozen=True)
+class Reachable:
+    """These hosts have answered, which lifts any mark that says they do not."""
+
+    hosts: list[str]
+
+
+Command = Open | Replace | Send | Abandon | Note | Warn | BadNode | Reachable

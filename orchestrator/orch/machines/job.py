@@ -13,7 +13,6 @@ every step, whatever the order of events:
 
 from dataclasses import asdict, replace
 from signal import SIGTERM
-from typing import Any
 
 from orch.diagnose import blame
 from orch.model.cause import HUNG, Cause
@@ -22,11 +21,29 @@ from orch.model.launch import Launch
 from orch.model.plan import Plan
 from orch.model.report import State
 from orch.model.text import count, duration
+from orch.model.timeouts import NEVER
 from orch_agent.protocol.messages import Stopping
 
 from . import restart
-from .attempt import NEVER, AttemptMachine, Phase
-from .events import BadNode, Cancel, Command, Condemn, Event, Explain, Force, Heard, NodeEvent, Note, Open, Tick, Warn
+from .attempt import AttemptMachine, Phase
+from .checkpoint import Checkpoint, Testimony
+from .events import (
+    BadNode,
+    Cancel,
+    Command,
+    Condemn,
+    Event,
+    Explain,
+    Force,
+    Heard,
+    NodeEvent,
+    Note,
+    Open,
+    Reachable,
+    Tick,
+    Unreachable,
+    Warn,
+)
 
 _SAME_BLOW = 1.0
 
@@ -43,6 +60,8 @@ class Job:
         self.attempt = AttemptMachine(Plan(launch, launch.active, 1), 0.0, self._out)
         self._cancel: Cause | None = None
         self._expires = NEVER
+        self._passed_over: dict[str, str] = {}  # hosts that did not answer and are not marked yet, with the reasons
+        self._lifted = 0  # the last attempt whose hosts were said to be reachable
         self._next: tuple[restart.Attempt, restart.Decision, float] | None = None  # a restart that waits for the fence
 
     @property
@@ -83,42 +102,47 @@ class Job:
             if self._is_from_scheduler(event):
                 why = f"cancelled by {self.launch.scheduler} (scancel, time limit or pre-emption)"
                 self._end_early(Cause("cancelled", 143, why), now)
+            elif isinstance(event, Unreachable) and attempt.could_start and not attempt.nodes[event.node].connected:
+                self._pass_over(event, now)
             elif isinstance(event, NodeEvent):
                 attempt.handle(event, now)
             elif isinstance(event, Condemn) and attempt.phase <= Phase.RUN:
                 attempt.stop(now, event.cause)
             elif isinstance(event, Explain):
                 attempt.explain(event.cause, now)
+        if attempt.phase > Phase.REACH and self._lifted < attempt.plan.attempt:
+            self._update_marks()
         if attempt.phase == Phase.OVER and not self.finished:
             self._after_attempt(now, isinstance(event, Tick))
         return self._commands()
 
-    def checkpoint(self, now: float) -> dict[str, Any]:
-        """What `resume` needs, as JSON."""
-        attempt = self.attempt
+    def checkpoint(self, now: float) -> Checkpoint:
+        attempt, testimony = self.attempt, self.attempt.testimony()
         return {
             "attempt": attempt.plan.attempt,
             "hosts": [host_to_json(host) for host in attempt.plan.hosts],
             "spares": [host_to_json(host) for host in self.spares],
             "history": [asdict(past) for past in self.history],
             "master": attempt.master,
-            "cause": attempt.cause and asdict(attempt.cause),
-            "cancel": self._cancel and asdict(self._cancel),
+            "cause": asdict(attempt.cause) if attempt.cause else None,
+            "cancel": asdict(self._cancel) if self._cancel else None,
             "time_left": None if self._expires == NEVER else self._expires - now,
+            "testimony": testimony.to_json() if testimony else None,
         }
 
-    def resume(self, saved: dict[str, Any], away: float, now: float) -> list[Command]:
+    def resume(self, saved: Checkpoint, away: float, now: float) -> list[Command]:
         self.queued = False
         self.spares = tuple(Host(**host) for host in saved["spares"])
-        self.history = [restart.Attempt(**past | {"cause": Cause(**past["cause"])}) for past in saved["history"]]
-        self._cancel = saved["cancel"] and Cause(**saved["cancel"])
+        self.history = [replace(restart.Attempt(**past), cause=Cause(**past["cause"])) for past in saved["history"]]
+        self._cancel = Cause(**saved["cancel"]) if saved["cancel"] else None
         self._expires = NEVER if saved["time_left"] is None else now + saved["time_left"] - away
         plan = Plan(self.launch, [Host(**host) for host in saved["hosts"]], saved["attempt"])
         master = (saved["master"][0], saved["master"][1]) if saved["master"] else None
-        cause = saved["cause"] and Cause(**saved["cause"])
+        cause = Cause(**saved["cause"]) if saved["cause"] else None
+        testimony = Testimony.from_json(stored) if (stored := saved.get("testimony")) else None
         self._out += [Open(plan, create=not master and not cause), Note("adopted", "a new server took the job over")]
         self.attempt = AttemptMachine(plan, now, self._out)
-        self.attempt.adopt(master, cause, now)
+        self.attempt.adopt(master, cause, testimony, now)
         return self._commands()
 
     def _is_from_scheduler(self, event: Event) -> bool:
@@ -135,6 +159,28 @@ class Job:
         self._out += [Open(plan, create=True), Note("starting", f"connecting to {count(len(plan.placements), 'host')}")]
         self.attempt = AttemptMachine(plan, now, self._out)
         self.attempt.begin()
+
+    def _pass_over(self, event: Unreachable, now: float) -> None:
+        """No rank has started, so a spare can step in without a restart."""
+        host, spares = self.attempt.nodes[event.node].placement.host, list(self.spares)
+        spare = restart.take_spare(host, spares)
+        if spare or host.name not in {active.name for active in self.launch.active}:
+            self._passed_over[host.name] = event.reason
+        if spare:
+            self.spares = tuple(spares)
+            self._out.append(Warn("spare", f"{host.name}: {event.reason}; using {spare.name} in its place"))
+            self.attempt.replace(event.node, spare, now)
+        else:
+            self.attempt.handle(event, now)
+
+    def _update_marks(self) -> None:
+        """Once the launch has shown which hosts answer."""
+        attempt = self.attempt
+        self._lifted = attempt.plan.attempt
+        if attempt.has_witness:
+            self._out += (BadNode(name, reason, "unreachable") for name, reason in self._passed_over.items())
+        self._passed_over = {}
+        self._out.append(Reachable([node.placement.host.name for node in attempt.nodes if node.workdir]))
 
     def _end_early(self, cause: Cause, now: float) -> None:
         self._cancel = self._cancel or cause
@@ -173,12 +219,15 @@ class Job:
         history = [*self.history, past]
         silent = {name for name, node in nodes.items() if node.cleanup == "unreachable" and node.connected}
         lost = silent | {name for name, node in nodes.items() if node.lost}
+        if cause.kind == "node_lost" and not cause.blames_hosts:
+            lost = set()
         stuck = {name for name, node in nodes.items() if node.unkillable}
+        witness = attempt.has_witness
         decision = restart.decide(policy, history, attempt.plan.hosts, self.spares, lost, stuck)
-        self._out += (BadNode(name, "it stopped answering") for name in sorted(silent))
-        self._out += (BadNode(name, "KILL could not end its processes") for name in sorted(stuck))
+        self._out += (BadNode(name, "it stopped answering", "unreachable") for name in sorted(silent) if witness)
+        self._out += (BadNode(name, "KILL could not end its processes", "unkillable") for name in sorted(stuck))
         if (offender := restart.repeat_offender(history)) in decision.replaced.keys() - silent - stuck:
-            self._out.append(BadNode(offender or "", f"blamed again and again: {cause.message}"))
+            self._out.append(BadNode(offender or "", f"blamed again and again: {cause.message}", "blamed"))
         if not decision.hosts:
             self._finish(replace(cause, next_step=f"{decision.reason} {cause.next_step}".strip()))
             return

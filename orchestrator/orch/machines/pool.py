@@ -20,7 +20,8 @@ class Pool:
     def __init__(self, hosts: Sequence[Host]) -> None:
         self.hosts = {host.name: host for host in hosts}
         self.booked: dict[str, dict[int, str]] = {name: {} for name in self.hosts}  # the job in each slot
-        self._queue: dict[str, Request] = {}
+        self._queue: dict[str, Request] = {}  # a job keeps its place until it is released, in case it is put back
+        self._waiting: set[str] = set()
 
     def check(self, request: Request) -> None:
         """Refuse what could never start, since it would block the queue for ever."""
@@ -33,6 +34,16 @@ class Pool:
 
     def enqueue(self, job: str, request: Request) -> None:
         self._queue[job] = request
+        self._waiting.add(job)
+
+    def put_back(self, job: str) -> None:
+        """A job that was admitted waits again, in its old place."""
+        self.unbook(job)
+        if job in self._queue:
+            self._waiting.add(job)
+
+    def has_good(self, nodes: int, bad: Collection[str]) -> bool:
+        return sum(name not in bad for name in self.hosts) >= nodes
 
     def hold(self, job: str, hosts: Sequence[Host]) -> None:
         for host in hosts:
@@ -41,6 +52,10 @@ class Pool:
 
     def release(self, job: str, keep: Collection[str] = ()) -> None:
         self._queue.pop(job, None)
+        self._waiting.discard(job)
+        self.unbook(job, keep)
+
+    def unbook(self, job: str, keep: Collection[str] = ()) -> None:
         for name, slots in self.booked.items():
             if name not in keep:
                 self.booked[name] = {slot: owner for slot, owner in slots.items() if owner != job}
@@ -48,11 +63,13 @@ class Pool:
     def admit(self, bad: Collection[str] = ()) -> list[tuple[str, tuple[Host, ...]]]:
         """Book for the jobs at the head of the queue."""
         admitted = []
-        for job, request in list(self._queue.items()):
+        for job, request in self._queue.items():
+            if job not in self._waiting:
+                continue
             hosts = self._draw(request.nodes, bad) if request.nodes else self._fit(request)
             if not hosts:
                 break
-            del self._queue[job]
+            self._waiting.remove(job)
             self.hold(job, hosts)
             admitted.append((job, hosts))
         return admitted

@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from orch.model.cause import Cause
-from orch.model.hosts import Host
+from orch.model.hosts import Host, Mark
 from orch.model.launch import Launch
 from orch.model.spec import Restart
 
@@ -65,22 +64,23 @@ def decide(
     chosen, left, replaced = list(hosts), list(spares), {}
     for suspects in (unkillable, lost, {repeat_offender(history)}):
         for index, host in enumerate(chosen):
-            if host.name in suspects and (spare := _take_spare(host, left)):
+            if host.name in suspects and (spare := take_spare(host, left)):
                 chosen[index], replaced[host.name] = spare, spare.name
     if stuck := unkillable - replaced.keys():
         return Decision(reason=f"Not restarting: {', '.join(sorted(stuck))} could not be cleaned, and no spare fits.")
     return Decision(tuple(chosen), tuple(left), "", replaced)
 
 
-def avoid_bad_nodes(launch: Launch, bad: Mapping[str, Any]) -> tuple[Launch, list[str]]:
+def avoid_bad_nodes(launch: Launch, bad: Mapping[str, Mark]) -> tuple[Launch, list[str]]:
     """Swap hosts that are remembered as bad with good spares, where there are any. Returns notes too."""
     active, spares = list(launch.active), list(launch.spares)
     for index, host in enumerate(active):
-        if host.name in bad and (spare := _take_spare(host, spares, avoid=bad)):
+        if host.name in bad and (spare := take_spare(host, spares, avoid=bad)):
             active[index] = spare
             spares.append(host)
+    spares.sort(key=lambda spare: spare.name in bad)
     notes = [
-        f"{old.name} is remembered as bad ({bad[old.name].get('reason')}); "
+        f"{old.name} is remembered as bad ({bad[old.name].reason}); "
         + ("using it all the same" if old is new else f"using {new.name} in its place")
         + f". `orch nodes --clear {old.name}` forgets that"
         for old, new in zip(launch.active, active, strict=True)
@@ -89,7 +89,7 @@ def avoid_bad_nodes(launch: Launch, bad: Mapping[str, Any]) -> tuple[Launch, lis
     return replace(launch, hosts=(*active, *spares)), notes
 
 
-def _take_spare(host: Host, spares: list[Host], avoid: Collection[str] = ()) -> Host | None:
+def take_spare(host: Host, spares: list[Host], avoid: Collection[str] = ()) -> Host | None:
     """Remove from `spares` the first that can stand in for `host`, and return it with as many slots."""
     for spare in spares:
         if spare.name not in avoid and len(spare.slots) >= len(host.slots):

@@ -9,7 +9,8 @@ _VISIBILITY: tuple[evidence.Visibility, ...] = ("unseen", "stacks", "no_recorder
 _SAME_SIZE = ("all_reduce", "reduce")
 
 
-def from_revision_0(message: m.Message) -> m.Message:
+def to_evidence(message: m.Message) -> m.Message:
+    """For an agent without the capability `evidence`."""
     old: Any = message
     if isinstance(message, m.Beat):
         return message._replace(pulses=[_pulse(*pulse) for pulse in old.pulses])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from typing_extensions import TypedDict
 
@@ -16,6 +17,18 @@ class Host:
     @property
     def local(self) -> bool:
         return self.name in ("localhost", "127.0.0.1", "::1") and self.user is None and self.port is None
+
+
+MarkKind = Literal["unreachable", "unkillable", "blamed"]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Why a host is remembered as bad."""
+
+    reason: str
+    kind: MarkKind
+    job: str = ""
 
 
 class StoredHost(TypedDict):

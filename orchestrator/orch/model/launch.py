@@ -53,6 +53,7 @@ class Launch:
     # Only attached jobs set the rest, so it is not stored.
     route: Literal["login", "here", "srun"] = "login"  # "here": the one host is this machine, whatever its name
     scheduler: str = ""  # the name of one that ends a job by signalling all of its processes
+    gpus: dict[str, int] = field(default_factory=dict)  # that the scheduler has given the job, by host
     options: RankOptions = RankOptions()
 
     @property

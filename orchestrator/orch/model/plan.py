@@ -39,6 +39,13 @@ class Plan:
                 self.placements.append(Placement(index, host, ranks))
         self.scene = Scene(launch.id, self.host_of)
 
+    def replace(self, node: int, host: Host) -> None:
+        """Before any rank has started. `host` has as many slots as the one whose place it takes."""
+        old = self.placements[node]
+        self.placements[node] = Placement(old.index, host, old.ranks)
+        self.hosts = (*self.hosts[: old.index], host, *self.hosts[old.index + 1 :])
+        self.host_of.update(dict.fromkeys(old.ranks, host.name))
+
     def settings(self, host: Host) -> HostSettings:
         return self.launch.spec.hosts.get(host.name) or HostSettings.model_construct()
 

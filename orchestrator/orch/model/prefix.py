@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-_LONGEST = 64 << 20
+MOST_HELD = 64 << 20  # of unfinished lines, from all ranks together
 
 
 def label(rank: int, host: str) -> bytes:
@@ -12,17 +12,26 @@ def label(rank: int, host: str) -> bytes:
 class Prefixer:
     """For one destination. Chunks end at a line's end, except those of a progress bar or a very long line."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_held: int = MOST_HELD) -> None:
+        self._room = most_held
         self._open: Hashable | None = None  # whose progress bar the cursor is in
         self._held: dict[Hashable, tuple[bytes, bytearray]] = {}
 
     def feed(self, source: Hashable, prefix: bytes, data: bytes) -> bytes:
+        text = self._feed(source, prefix, data)
+        while self._room < 0:  # the longest line goes out as far as it has got
+            longest = max(self._held, key=lambda other: len(self._held[other][1]))
+            text += self._feed(longest, self._held[longest][0], b"", flush=True)
+        return text
+
+    def _feed(self, source: Hashable, prefix: bytes, data: bytes, flush: bool = False) -> bytes:
         bar = b"\r" in data
         if not data.endswith(b"\n") or source in self._held:
             _, held = self._held.setdefault(source, (prefix, bytearray()))
             held += data
-            live = bar or self._open == source or len(held) > _LONGEST
+            live = bar or self._open == source or flush
             cut = len(held) if live else len(held) - len(data) + data.rfind(b"\n") + 1 if b"\n" in data else 0
+            self._room += cut - len(data)
             data = bytes(held[:cut])
             del held[:cut]
             if not held:

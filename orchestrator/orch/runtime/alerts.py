@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from orch.concurrency.spool import Spool
+from orch.concurrency.spool import Spool, call_on
 from orch.model.launch import Launch
 from orch.model.report import Report
 
@@ -60,7 +60,7 @@ class Notifier:
 
     def _failed(self, problem: str) -> None:
         if not self._closed:
-            self._loop.call_soon_threadsafe(self._complain, problem)
+            call_on(self._loop, lambda: self._complain(problem))
 
     def _post(self, url: str, payload: dict[str, str]) -> None:
         import httpx

@@ -12,13 +12,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
+from orch.model import timeouts
 from orch.model.report import Report, Summary
 from orch.model.text import InputError
 from orch.store import catalog
+from orch.store.disk import Disk
 from orch.store.folder import JOB_ID
 from orch.store.home import Home
-from orch.store.locks import is_locked
 from orch.store.reading import LogText
+from orch_agent.contain import ownership
 
 from .sockets import short_path
 
@@ -43,7 +45,7 @@ def _request(target: Path | str, token: str, method: str, route: str, body: Any 
                 params={name: value for name, value in query.items() if value is not None},
                 content=None if body is None else json.dumps(body),
                 headers={"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})},
-                timeout=300 if route == "/jobs" else 20,  # a submit may have a snapshot to take
+                timeout=300 if route == "/jobs" else timeouts.REQUEST,  # a submit may have a snapshot to take
             )
     except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
         raise Unreachable(f"no answer from the coordinator at {target} ({str(error) or 'timed out'})") from None
@@ -51,7 +53,7 @@ def _request(target: Path | str, token: str, method: str, route: str, body: Any 
         raise InputError(f"{target} refused the token; set ORCH_TOKEN to the server's `orch token`")
     if not response.is_success:
         try:
-            raise InputError(str(response.json()["detail"]))
+            raise (Unreachable if response.status_code == 503 else InputError)(str(response.json()["detail"]))
         except (ValueError, KeyError, TypeError):
             raise Unreachable(f"{target} answered with status {response.status_code}; is it an orch server?") from None
     return response
@@ -85,77 +87,111 @@ class Client(ABC):
     @abstractmethod
     def server(self, method: str, route: str, body: Any = None) -> Any: ...
 
-    def find(self, wanted: str | None) -> str:
-        return catalog.find(wanted, [(job["id"], job["name"]) for job in self.summaries(None if wanted else 1)])
+    @abstractmethod
+    def debug_log(self, job: str) -> bytes: ...
+
+    def find(self, wanted: str | None, live_first: bool = False) -> tuple[str, list[str]]:
+        """The job, and the other live jobs that have that name."""
+        return catalog.find(wanted, self.summaries(None if wanted else 1), live_first)
 
 
 class LocalClient(Client):
+    """Each step that touches the home goes through `disk`, so that a command fails when the home hangs."""
+
     def __init__(self, home: Home) -> None:
         self.home = home
+        self.disk = Disk(home.path)
         self.problems = []
 
     def summaries(self, limit: int | None) -> list[Summary]:
         found = catalog.Catalog(self.home)
-        found.refresh()
+        found.apply(self.disk.call(found.scanner(), timeouts.NEVER))
         self.problems = list(found.damaged.values())
         return [json.loads(entry.json) for entry in found.page(0, limit)[0]]
 
-    def find(self, wanted: str | None) -> str:
-        if wanted and JOB_ID.fullmatch(wanted) and self.home.job(wanted).path.is_dir():
-            return wanted
-        return super().find(wanted)
+    def find(self, wanted: str | None, live_first: bool = False) -> tuple[str, list[str]]:
+        if wanted and JOB_ID.fullmatch(wanted) and self.disk.call(self.home.job(wanted).path.is_dir):
+            return wanted, []
+        return super().find(wanted, live_first)
 
     def report(self, job: str) -> Report:
-        return self.home.job(job).report()
+        return self.disk.call(self.home.job(job).report)
 
     def logs(self, report: Report, attempt: int | None, rank: int | None) -> Iterator[bytes | None]:
         text = LogText(self.home.job(report["id"]), report, attempt, rank)
         while True:
-            yield text.read()
+            yield self.disk.call(text.read)
+
+    def debug_log(self, job: str) -> bytes:
+        return self.disk.call(self.home.job(job).debug_log)
 
     def ask(self, job: str, method: str, action: str, body: Any = None) -> Any:
         report = self.report(job)
         if report.get("detached"):
             return self.server(method, f"/jobs/{job}/{action}", body)
         try:
-            return _request(self.home.job(job).path / "control.sock", "", method, f"/jobs/{job}/{action}", body).json()
+            return self._request(self.home.job(job).path / "control.sock", method, f"/jobs/{job}/{action}", body).json()
         except Unreachable as error:
             raise Unreachable(f"{error}; it runs on {report.get('coordinator')}, and may be suspended") from None
 
     @property
     def server_runs(self) -> bool:
-        return is_locked(self.home.path / "server.lock")
+        return self.disk.call(lambda: self.home.server_lock.is_held)
 
     def server(self, method: str, route: str, body: Any = None) -> Any:
         self.start_server()
-        response = _request(self.home.path / "server.sock", "", method, route, body)
+        response = self._request(self.home.path / "server.sock", method, route, body)
         return response.content and response.json()
 
     def start_server(self) -> None:
         """Unless one runs. Of two that start at once, the second finds the lock taken and leaves."""
-        log, child = self.home.path / "server.log", None
-        deadline = time.monotonic() + _START_LIMIT
-        while not (self.server_runs and self._listening()):
+        child, deadline = None, time.monotonic() + _START_LIMIT
+        while not (self.server_runs and self.disk.call(self._listening)):
             if child is None and not self.server_runs:
-                self.home.token("control")  # fails clearly if the home cannot be written
-                with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as output:
-                    child = subprocess.Popen(
-                        [sys.executable, "-P", "-m", "orch", "server", "--listen", "auto"],
-                        env=os.environ | {"ORCH_HOME": str(self.home.path)},
-                        cwd=self.home.path,
-                        stdin=subprocess.DEVNULL,
-                        stdout=output,
-                        stderr=output,
-                        start_new_session=True,
-                    )
+                child = self.disk.call(self._spawn_server)
+            elif problem := self.disk.call(lambda: foreign_server(self.home)):
+                raise Unreachable(problem)
             elif time.monotonic() > deadline or (child and child.poll() is not None and not self.server_runs):
-                raise Unreachable(f"the server does not answer on this machine; see {log}")
+                raise Unreachable(f"the server does not answer on this machine; see {self.home.path}/server.log")
             time.sleep(0.05)
+
+    def _request(self, path: Path, method: str, route: str, body: Any) -> Any:
+        return self.disk.call(lambda: _request(path, "", method, route, body), timeouts.NEVER)  # it has its own limit
+
+    def _spawn_server(self) -> subprocess.Popen[bytes]:
+        if ownership.tag_of(os.getpid()) is not None:
+            raise InputError(
+                "no server runs, and one that a job starts would be ended with that job; "
+                "start it outside any job with `orch dashboard` or `orch server`, or set ORCH_SERVER"
+            )
+        self.home.token("control")  # fails clearly if the home cannot be written
+        self.home.create()
+        with open(os.open(self.home.path / "server.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "orch", "server", "--as-before"],
+                env=os.environ | {"ORCH_HOME": str(self.home.path)},
+                cwd=self.home.path,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
 
     def _listening(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe, short_path(self.home.path / "server.sock") as name:
             probe.settimeout(1)
             return probe.connect_ex(name) == 0
+
+
+def foreign_server(home: Home) -> str:
+    """Why the server's lock cannot be judged, if it cannot."""
+    owner = home.server_lock.owner
+    if not owner or owner.is_here:
+        return ""
+    return (
+        f"the server for {home.path} was started on {owner.host}, and this filesystem has no flock to show whether it "
+        f"still runs; use it there, or if it has ended, delete {home.path}/server.lock.*"
+    )
 
 
 class RemoteClient(Client):
@@ -185,6 +221,9 @@ class RemoteClient(Client):
             before, offset = offset, response.headers["X-Next-Offset"]
             yield response.content if offset != before else None
 
+    def debug_log(self, job: str) -> bytes:
+        return bytes(_request(self._url, self._token, "GET", f"/jobs/{job}/debug").content)
+
     def ask(self, job: str, method: str, action: str, body: Any = None) -> Any:
         return self.server(method, f"/jobs/{job}/{action}", body)
 
@@ -196,4 +235,4 @@ class RemoteClient(Client):
 def connect() -> Client:
     home = Home()
     url = os.environ.get("ORCH_SERVER")
-    return RemoteClient(url, home.token("control")) if url else LocalClient(home)
+    return RemoteClient(url, Disk(home.path).call(lambda: home.token("control"))) if url else LocalClient(home)

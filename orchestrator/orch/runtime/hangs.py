@@ -13,16 +13,16 @@ from orch.diagnose.judge import Action
 from orch.diagnose.stacks import StackGroup
 from orch.diagnose.tracker import Tracker
 from orch.machines.events import Condemn, Event, Explain
+from orch.model import timeouts
 from orch.model.cause import Cause
 from orch.model.plan import Plan
 from orch.model.text import duration, name_ranks
 from orch_agent.protocol import messages as m
 from orch_agent.protocol.evidence import Stack, Visibility
 
-from .session import Session
+from .connection import Connection
 
 _LOOK = 0.2
-_STACK_WAIT = 3.0
 _FIRST_SURVEY, _SURVEY = 2.0, 59.0  # a survey costs each rank about 20 ms
 _SURVEY_ANSWERS = 6  # seconds, since a probe may have to watch for its arrivals
 _UNSEEN_AFTER = 10.0
@@ -49,7 +49,7 @@ class HangDetector:
     def __init__(
         self,
         plan: Plan,
-        sessions: Sequence[Session],
+        connections: Sequence[Connection],
         warn: Callable[[str, str, Cause | None], None],
         step: Callable[[Event], None],
         keep: Callable[[list[StackGroup]], None],
@@ -59,7 +59,7 @@ class HangDetector:
         )
         self._plan = plan
         self._hang = plan.launch.spec.hang
-        self._sessions = sessions
+        self._connections = connections
         self._warn = warn
         self._step = step
         self._keep = keep
@@ -95,8 +95,8 @@ class HangDetector:
     async def run(self) -> None:
         """While the attempt runs."""
         began = self.tracker.progressed = time.monotonic()
-        surveying = asyncio.create_task(self._survey())
-        try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._survey())
             while True:
                 await asyncio.sleep(_LOOK)
                 if self._timed_out and self._first_time("timeout"):
@@ -104,8 +104,6 @@ class HangDetector:
                 await self._look_for_deadlock(time.monotonic())
                 await self._look_for_stall(time.monotonic())
                 self._mention_blind_spots(late=time.monotonic() - began > _UNSEEN_AFTER)
-        finally:
-            surveying.cancel()
 
     def sum_up(self) -> None:
         """When the ranks no longer run."""
@@ -152,18 +150,18 @@ class HangDetector:
         self._said.add(what)
         return new
 
-    def _busy(self) -> dict[int, Session]:
+    def _busy(self) -> dict[int, Connection]:
         """The nodes that still have ranks."""
         running = self.tracker.running.keys()
         return {
-            node: session
-            for node, session in enumerate(self._sessions)
-            if not running.isdisjoint(session.placement.ranks)
+            node: connection
+            for node, connection in enumerate(self._connections)
+            if not running.isdisjoint(connection.placement.ranks)
         }
 
     def _broadcast(self, message: m.Message) -> None:
-        for session in self._sessions:
-            session.send(message)
+        for connection in self._connections:
+            connection.send(message)
 
     async def _ask_stacks(self, last_resort: bool = False) -> list[Stack]:
         number = next(self._numbers)
@@ -175,7 +173,7 @@ class HangDetector:
             while 0 < len(request.nodes) < unanswered:
                 unanswered = len(request.nodes)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(request.answered.wait(), _STACK_WAIT)
+                    await asyncio.wait_for(request.answered.wait(), timeouts.STACKS)
         finally:
             del self._requests[number]
         return request.entries
@@ -192,9 +190,9 @@ class HangDetector:
         findings, evidence = self.tracker.findings(now), self.tracker.evidence
         if now - self._trace_asked > 1 and (ranks := set(self.tracker.ranks_to_trace(now))):
             self._trace_asked = now
-            for session in self._sessions:
-                if own := [rank for rank in session.placement.ranks if rank in ranks]:
-                    session.send(m.AskTrace(own))
+            for connection in self._connections:
+                if own := [rank for rank in connection.placement.ranks if rank in ranks]:
+                    connection.send(m.AskTrace(own))
         for finding, held in findings:
             action = judge.on_finding(finding, held, self._hang.deadlock)
             if action is Action.WARN and finding.proof == "corruption":
@@ -230,7 +228,7 @@ class HangDetector:
         action = judge.on_silence(now - since, hang.warn_after, hang.kill_after, excused)
         if action is Action.WAIT or (action is Action.WARN and self._stalled_since is not None):
             return
-        if any(session.silence > _STACK_WAIT for session in self._busy().values()):
+        if any(connection.silence > timeouts.STACKS for connection in self._busy().values()):
             return  # a node that cannot be heard may be making progress
         if action is Action.KILL:
             await asyncio.sleep(1.5)  # for a beat from every node, in case progress has just been made

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from orch.concurrency.spool import Spool
-from orch.model.prefix import Prefixer, label
+from orch.model.prefix import MOST_HELD, Prefixer, label
 from orch.model.text import printable, size
 from orch_agent.protocol.messages import STDERR, STDOUT
 
@@ -17,9 +17,9 @@ _WRITE = 64 << 10
 
 
 class _Screen:
-    def __init__(self) -> None:
+    def __init__(self, share: int) -> None:
         self.spool = Spool()
-        self.prefixer = Prefixer()
+        self.prefixer = Prefixer(share)
         self.skipped = 0
         self.status_shown = False
 
@@ -30,10 +30,10 @@ class Terminal:
         self.hurry = False  # the job is stopping, so nothing waits for the reader any more
         self.interactive = os.isatty(STDERR) and os.environ.get("TERM") != "dumb"
         self._colour = self.interactive and not os.environ.get("NO_COLOR")
-        self._screens = {STDOUT: _Screen(), STDERR: _Screen()}
+        self._screens = {stream: _Screen(MOST_HELD // 2) for stream in (STDOUT, STDERR)}
         with suppress(OSError):
             if os.path.sameopenfile(STDOUT, STDERR):  # two writers would tear each other's lines
-                self._screens[STDERR] = self._screens[STDOUT]
+                self._screens = dict.fromkeys(self._screens, _Screen(MOST_HELD))
 
     def show(self, rank: int, host: str, stream: int, data: bytes) -> None:
         screen = self._screens[stream]

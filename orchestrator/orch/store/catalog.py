@@ -4,11 +4,11 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from orch.model.report import FINISHED, Report
+from orch.model.report import FINISHED, Report, Summary
 from orch.model.text import fold_hosts, quote
 
 from .folder import DamagedJob
@@ -37,19 +37,37 @@ def summarize(report: Report) -> Entry:
     return Entry(report["id"], report["name"], report["state"], report["created"], json.dumps(summary).encode())
 
 
-def find(wanted: str | None, jobs: Sequence[tuple[str, str]]) -> str:
-    """Among ids and names, newest first: by id, by name, or by unique prefix. Nothing means the latest."""
-    exact = [job for job, _ in jobs if job == wanted] or [job for job, name in jobs if not wanted or name == wanted]
-    if exact:
-        return exact[0]
-    if not wanted:
+def find(wanted: str | None, jobs: Sequence[Summary], live_first: bool = False) -> tuple[str, list[str]]:
+    """Among jobs, newest first: by id, by name, or by unique prefix. Nothing means the latest.
+
+    Also returns the other live jobs that have the name.
+    """
+    if not wanted and not jobs:
         raise NoSuchJob("there are no jobs yet; start one with `orch submit`")
-    matches = [job for job, _ in jobs if job.startswith(wanted)]
+    if not wanted or any(job["id"] == wanted for job in jobs):
+        return wanted or jobs[0]["id"], []
+    if named := [job for job in jobs if job["name"] == wanted]:
+        live = [job["id"] for job in named if job["state"] not in (*FINISHED, "unknown")]
+        unsure = [job["id"] for job in named if job["state"] == "unknown"]  # a server may yet adopt it
+        chosen = [*((*live, *unsure) if live_first else ()), named[0]["id"]][0]
+        return chosen, [job for job in live if job != chosen]
+    matches = [job["id"] for job in jobs if job["id"].startswith(wanted)]
     if len(matches) > 1:
         raise NoSuchJob(f"{quote(wanted)} could be {', '.join(matches[:5])}; give more of the id")
     if not matches:
         raise NoSuchJob(f"no job has the id or name {quote(wanted)}; `orch ls` lists them")
-    return matches[0]
+    return matches[0], []
+
+
+@dataclass
+class Scan:
+    """What has changed on the disk."""
+
+    listed: int
+    entries: list[Entry] = field(default_factory=list)
+    unwritten: set[str] = field(default_factory=set)  # folders whose submitter is still setting them up
+    gone: set[str] = field(default_factory=set)
+    damaged: dict[str, str] = field(default_factory=dict)
 
 
 class Catalog:
@@ -62,21 +80,39 @@ class Catalog:
         self._newest_first: list[str] = []
         self._listed = 0
 
-    def refresh(self, skip: frozenset[str] = frozenset()) -> None:
-        """Look for new and changed jobs, apart from those in `skip`, which their owner `put`s."""
-        try:
-            changed = os.stat(self.home.jobs).st_mtime_ns
-        except OSError:
-            return
-        if changed != self._listed:
-            present = set(self.home.job_ids())
-            for gone in self._entries.keys() - present - skip:
-                self._drop(gone)
-            self._unfinished |= present - self._entries.keys() - self.damaged.keys()
-            # Two changes within one tick of the filesystem's clock look like one.
-            self._listed = changed if time.time_ns() - changed > 10**9 else 0
-        for job_id in self._unfinished - skip:
-            self._load(job_id)
+    def scanner(self, skip: Collection[str] = ()) -> Callable[[], Scan]:
+        """The reading, for another thread. It leaves out the jobs in `skip`, which their owner `put`s."""
+        unfinished, listed = self._unfinished.difference(skip), self._listed
+
+        def scan() -> Scan:
+            found = Scan(listed)
+            try:
+                changed = os.stat(self.home.jobs).st_mtime_ns
+            except OSError:
+                return found
+            if changed != listed:
+                known = {*self._entries.copy(), *self.damaged.copy()}
+                present = set(self.home.job_ids())
+                found.gone = known - present
+                unfinished.update(present.difference(known, skip))
+                # Two changes within one tick of the filesystem's clock look like one.
+                found.listed = changed if time.time_ns() - changed > 10**9 else 0
+            for job_id in unfinished:
+                self._load(job_id, found)
+            return found
+
+        return scan
+
+    def apply(self, scan: Scan, skip: Collection[str] = ()) -> None:
+        self._listed = scan.listed
+        self.damaged |= scan.damaged
+        self._unfinished |= scan.unwritten
+        for job_id in scan.gone.union(scan.damaged).difference(skip):
+            self._drop(job_id)
+        for entry in scan.entries:
+            earlier = self._entries.get(entry.id)  # its owner may have put a later state while the scan ran
+            if entry.id not in skip and not (earlier and earlier.state in FINISHED):
+                self.put(entry)
 
     def put(self, entry: Entry) -> None:
         if earlier := self._entries.get(entry.id):
@@ -93,17 +129,18 @@ class Catalog:
         ids = [job for job in self._newest_first if self._entries[job].state == state] if state else self._newest_first
         return [self._entries[job] for job in ids[offset : None if limit is None else offset + limit]], len(ids)
 
-    def _load(self, job_id: str) -> None:
+    def _load(self, job_id: str, scan: Scan) -> None:
         folder = self.home.job(job_id)
         if not (folder.path / "state.json").exists() and folder.is_new:
+            scan.unwritten.add(job_id)
             return
         try:
-            self.put(summarize(folder.report() | {"id": job_id}))
+            scan.entries.append(summarize(folder.report() | {"id": job_id}))
         except (DamagedJob, KeyError, TypeError) as error:
             if folder.path.exists():
                 known = isinstance(error, DamagedJob)
-                self.damaged[job_id] = str(error) if known else f"job {job_id} is damaged; delete {folder.path}"
-            self._drop(job_id)
+                scan.damaged[job_id] = str(error) if known else f"job {job_id} is damaged; delete {folder.path}"
+            scan.gone.add(job_id)
 
     def _drop(self, job_id: str) -> None:
         self._unfinished.discard(job_id)

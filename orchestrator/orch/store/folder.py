@@ -6,19 +6,23 @@ import os
 import re
 import shutil
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from orch.model.report import FINISHED, LogEvent, Report
+from orch.model.spec import JobSpec
+from orch_agent.protocol.messages import Piece
 
 from .files import FORMAT, write_private
-from .locks import is_locked, take_lock
+from .locks import Lock
 
 JOB_ID = re.compile(r"[0-9a-f]{12}")
 
 _SETTING_UP = 60.0
 _RESERVE = 128 << 10
+_DEBUG_PART = 4 << 20
 _SHAPE: dict[str, Any] = {
     "id": str,
     "name": str,
@@ -38,7 +42,7 @@ class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = path.name
-        self._lock: int | None = None
+        self._lock = Lock(path / "lock")
 
     def logs(self, attempt: int) -> Path:
         return self.path / f"attempt-{attempt}"
@@ -52,19 +56,18 @@ class JobFolder:
                 written = max(written, path.stat().st_mtime)
         return time.time() - written < _SETTING_UP
 
-    def create(self) -> None:
+    def create(self, spec: JobSpec) -> None:
         self.path.mkdir(mode=0o700, exist_ok=True)
         self.own()
+        secret: Any = {"env": True, "setup": True, "notify": True, "hosts": {"__all__": {"env", "setup"}}}
+        self.write("spec", {"format": FORMAT, "job": spec.model_dump(exclude=secret)})
         write_private(self.path / "reserve", bytes(_RESERVE))  # room for the state on a disk that fills up
 
     def own(self) -> bool:
-        self._lock = take_lock(self.path / "lock")
-        return self._lock is not None
+        return self._lock.take()
 
     def disown(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._lock.release()
 
     def write(self, name: str, document: Any) -> None:
         write_private(self.path / f"{name}.json", json.dumps(document).encode())
@@ -75,7 +78,7 @@ class JobFolder:
         except (OSError, ValueError, RecursionError):
             return None
 
-    def write_state(self, report: Report, resume: dict[str, Any] | None) -> None:
+    def write_state(self, report: Report, resume: Mapping[str, object] | None) -> None:
         reserve = self.path / "reserve"
         while True:
             try:
@@ -100,7 +103,7 @@ class JobFolder:
 
     def report(self) -> Report:
         report: Report = self.read_state()["report"]
-        if report["state"] in FINISHED or is_locked(self.path / "lock"):
+        if report["state"] in FINISHED or self._lock.is_held:
             return report
         latest: Report = self.read_state()["report"]  # it may have ended just now
         if latest["state"] not in FINISHED:
@@ -128,5 +131,32 @@ class JobFolder:
                     events.append(event)
         return events, position + data.rfind(b"\n") + 1
 
+    def append_debug(self, text: str) -> None:
+        """Past a size the log starts afresh, and one older part is kept."""
+        path = self.path / "debug.log"
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
+            file.write(text.encode())
+            full = file.tell() > _DEBUG_PART
+        if full:
+            path.replace(self.path / "debug.log.1")
+
+    def debug_log(self) -> bytes:
+        parts = []
+        for name in ("debug.log.1", "debug.log"):
+            with suppress(OSError):
+                parts.append((self.path / name).read_bytes())
+        return b"".join(parts)
+
+    def read_snapshot(self, pieces: Sequence[Piece]) -> bytes:
+        """Short if a piece cannot be read. The node notices that, and fails the launch."""
+        parts = []
+        with suppress(OSError, ValueError):
+            for digest, offset, length in pieces:
+                with open(self.path / "snapshot" / f"{int(digest, 16):064x}", "rb") as file:
+                    file.seek(offset)
+                    parts.append(file.read(length))
+        return b"".join(parts)
+
     def remove(self) -> None:
+        self.disown()
         shutil.rmtree(self.path, ignore_errors=True)

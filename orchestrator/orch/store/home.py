@@ -4,16 +4,19 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from orch.model.hosts import Mark, MarkKind
 from orch.model.text import InputError
 
 from .files import FORMAT, write_private
 from .folder import JOB_ID, JobFolder
+from .locks import Lock
 
 
 class Home:
@@ -21,6 +24,7 @@ class Home:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         self.path = (path or Path(os.environ.get("ORCH_HOME") or f"{state}/orch")).absolute()
         self.jobs = self.path / "jobs"
+        self.server_lock = Lock(self.path / "server.lock")
 
     def create(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -52,20 +56,41 @@ class Home:
         except OSError as error:
             raise InputError(f"{path}: {error.strerror}; set ORCH_HOME to a folder that you can write") from None
 
-    def hosts(self, kind: str) -> dict[str, dict[str, Any]]:
-        """What is remembered of hosts, as "bad-nodes" or "agents"."""
-        return dict(self._host_records(kind))
+    def marks(self) -> dict[str, Mark]:
+        """The hosts that are remembered as bad. Format 1 had marks without a kind, and only a check lifts those."""
+        return {
+            host: Mark(str(record.get("reason")), record.get("kind", "blamed"), record.get("job", ""))
+            for host, record in self._host_records("bad-nodes")
+        }
 
-    def remember(self, kind: str, host: str, **facts: object) -> None:
+    def mark(self, host: str, mark: Mark) -> None:
+        self._remember("bad-nodes", host, **asdict(mark))
+
+    def lift(self, hosts: Iterable[str], only: MarkKind | None = None) -> list[str]:
+        """Forget that these hosts were bad. Returns those that were."""
+        marks = self.marks()
+        lifted = [host for host in hosts if host in marks and only in (None, marks[host].kind)]
+        for host in lifted:
+            self._host_file("bad-nodes", host).unlink(missing_ok=True)
+        return lifted
+
+    def agents(self) -> set[str]:
+        """The nodes that have ever dialled in."""
+        return {host for host, _ in self._host_records("agents")}
+
+    def remember_agent(self, host: str) -> None:
+        self._remember("agents", host)
+
+    def _host_file(self, folder: str, host: str) -> Path:
+        return self.path / folder / f"{quote(host, safe='')}.json"
+
+    def _remember(self, folder: str, host: str, **facts: object) -> None:
         with suppress(OSError):
-            (self.path / kind).mkdir(mode=0o700, exist_ok=True)
+            (self.path / folder).mkdir(mode=0o700, exist_ok=True)
             record = {"format": FORMAT, "since": time.time(), **facts}
-            write_private(self.path / kind / f"{quote(host, safe='')}.json", json.dumps(record).encode())
+            write_private(self._host_file(folder, host), json.dumps(record).encode())
 
-    def forget(self, kind: str, host: str) -> None:
-        (self.path / kind / f"{quote(host, safe='')}.json").unlink(missing_ok=True)
-
-    def _host_records(self, kind: str) -> Iterator[tuple[str, dict[str, Any]]]:
-        for path in sorted((self.path / kind).glob("*.json")):
+    def _host_records(self, folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
+        for path in sorted((self.path / folder).glob("*.json")):
             with suppress(OSError, ValueError, TypeError):
                 yield unquote(path.stem), dict(json.loads(path.read_bytes()))

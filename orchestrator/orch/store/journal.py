@@ -1,41 +1,47 @@
-"""Everything that a running job writes to its folder, on threads, so that nothing waits for the disk."""
+"""Everything that a running job writes, on threads, so that nothing waits for the disk."""
 
 import asyncio
 import shutil
 import time
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
-from orch.concurrency.spool import Spool, in_thread
+from orch.concurrency.spool import Spool, call_on, in_thread
+from orch.model.hosts import Mark
 from orch.model.launch import Launch
 from orch.model.report import LogEvent, Report
 from orch.model.text import printable
-from orch_agent.protocol.messages import Output
+from orch_agent.protocol.messages import Output, Piece
 
-from .folder import JobFolder
+from .home import Home
 from .logs import LogWriter
 
 _MOST_UNWRITTEN = 256 << 20
+_MOST_DEBUG_LINES = 50_000  # that wait for the disk; past that the oldest go
+_HUNG = 5.0
 
 
 class Journal:
-    def __init__(self, folder: JobFolder, launch: Launch, complain: Callable[[str], object]):
-        self.folder = folder
+    def __init__(self, home: Home, launch: Launch, complain: Callable[[str], object]) -> None:
+        self.folder = home.job(launch.id)
+        self.last_event = 0
         self.attempt = self.chunks_stored = self.events_stored = 0  # so that followers look only when there is news
+        self._home = home
         self._launch = launch
         self._complain = complain
         self._loop = asyncio.get_running_loop()
         self._records, self._logs = Spool(), Spool()
-        self._writer = LogWriter(folder.logs(0), 0)
-        self._last_event = max((event["id"] for event in folder.events()[0]), default=0)
-        self._state: tuple[Report, dict[str, Any] | None] | None = None
+        self._writer = LogWriter(self.folder.logs(0), 0)
+        self._state: tuple[Report, Mapping[str, object] | None] | None = None
         self._written: object = None
+        self._debug_lines: deque[tuple[float, str]] = deque(maxlen=_MOST_DEBUG_LINES)
         self._complained = False
 
     def event(self, kind: str, message: str, attempt: int, host: str = "") -> LogEvent:
-        self._last_event += 1
+        self.last_event += 1
         event = LogEvent(
-            id=self._last_event,
+            id=self.last_event,
             time=time.time(),
             kind=kind,
             attempt=attempt,
@@ -47,35 +53,46 @@ class Journal:
             self.folder.append_event(event)
             self.events_stored += 1
 
-        self.record(append)
+        self._record(append)
         return event
 
-    def save(self, report: Report, resume: dict[str, Any] | None) -> None:
+    def debug(self, line: str) -> None:
+        self._debug_lines.append((time.time(), line))
+
+    def save(self, report: Report, resume: Mapping[str, object] | None) -> None:
         """A slow disk gets only the latest state."""
         self._state = report, resume
-        self.record(self._write_state)
+        self._record(self._write_state)
 
-    def _write_state(self) -> None:
-        state = self._state
-        if state and state is not self._written:
-            self.folder.write_state(*state)
-            self._written = state
+    def keep(self, name: Literal["stacks", "samples"], entries: Sequence[object]) -> None:
+        self._record(lambda: self.folder.write(name, entries))
+
+    def mark(self, host: str, mark: Mark) -> None:
+        self._record(lambda: self._home.mark(host, mark))
+
+    def lift_unreachable(self, hosts: Sequence[str]) -> None:
+        self._record(lambda: self._home.lift(hosts, only="unreachable"))
+
+    def tick(self) -> None:
+        if self._records.stalled(_HUNG):
+            self._trouble("the disk does not answer")
+        elif self._debug_lines and not self._records.backlog:
+            self._record(self._write_debug)
 
     @property
     def is_current(self) -> bool:
         return self._state is self._written
 
-    def record(self, write: Callable[[], object]) -> None:
-        def task() -> None:
-            try:
-                write()
-            except OSError as error:
-                self._trouble(error.strerror or str(error))
-
-        self._records.put(task)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._records.backlog)
 
     async def saved(self, limit: float = 5.0) -> None:
         await self._records.drain(limit)
+
+    async def read_snapshot(self, pieces: Sequence[Piece]) -> bytes:
+        """It has no deadline but the launch's own, since a launch cannot do without it."""
+        return await in_thread(lambda: self.folder.read_snapshot(pieces))
 
     async def open_logs(self, attempt: int, recover: bool) -> dict[int, int]:
         self._logs.put(self._writer.close)
@@ -109,19 +126,44 @@ class Journal:
     async def finish(self) -> None:
         self._logs.put(self._writer.close)
         if self._launch.spec.sync:
-            self.record(lambda: shutil.rmtree(self.folder.path / "snapshot", ignore_errors=True))
+            self._record(lambda: shutil.rmtree(self.folder.path / "snapshot", ignore_errors=True))
+        self._record(self._write_debug)
         await self.saved()
         self._logs.close()
 
     async def close(self) -> None:
+        self._record(self._write_debug)
         await self.saved(1)
+        self._logs.close()
         self._records.close()
+
+    def _write_state(self) -> None:
+        state = self._state
+        if state and state is not self._written:
+            self.folder.write_state(*state)
+            self._written = state
+
+    def _write_debug(self) -> None:
+        lines = [self._debug_lines.popleft() for _ in range(len(self._debug_lines))]
+        if lines:
+            self.folder.append_debug(printable("".join(f"{_clock(at)} {line}\n" for at, line in lines)))
+
+    def _record(self, write: Callable[[], object]) -> None:
+        def task() -> None:
+            try:
+                write()
+            except OSError as error:
+                self._trouble(error.strerror or str(error))
+
+        self._records.put(task)
 
     def _trouble(self, problem: str) -> None:
         if not self._complained:
             self._complained = True
-            self._call(lambda: self._complain(f"cannot write to {self.folder.path}: {problem}; the job goes on"))
+            call_on(
+                self._loop, lambda: self._complain(f"cannot write to {self.folder.path}: {problem}; the job goes on")
+            )
 
-    def _call(self, function: Callable[[], object]) -> None:
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(function)
+
+def _clock(at: float) -> str:
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(at))}.{int(at % 1 * 1000):03}Z"

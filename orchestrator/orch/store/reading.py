@@ -37,9 +37,14 @@ class LogText:
 
     def read(self, limit: int = PAGE) -> bytes | None:
         """None when there is no more for now."""
-        before = self.offset
-        chunks, self.offset = logs.read(self._folder, before, self._rank, limit)
-        if self.offset == before:
+        return self.advance(*self.fetch(limit))
+
+    def fetch(self, limit: int) -> tuple[list[logs.Chunk], int]:
+        return logs.read(self._folder, self.offset, self._rank, limit)
+
+    def advance(self, chunks: list[logs.Chunk], offset: int) -> bytes | None:
+        before, self.offset = self.offset, offset
+        if offset == before:
             return None
         if self._rank is not None:
             return b"".join(chunk.data for chunk in chunks)

@@ -2,10 +2,13 @@
 
 import os
 import pwd
+import threading
 import warnings
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+
+from orch.concurrency.spool import in_thread
 
 from .channel import COMMAND, Channel, DialError
 from .sshconfig import Resolved
@@ -16,11 +19,14 @@ with warnings.catch_warnings():
     from asyncssh import encryption, kex, mac
 
 _FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")
+_loading = threading.Lock()
 
 Files = tuple[tuple[str, int], ...]  # paths and modification times, so that a server sees edits
 
 
 class _Session(Channel, asyncssh.SSHClientSession[bytes]):
+    stops_with_us = True
+
     def __init__(self, connection: asyncssh.SSHClientConnection) -> None:
         super().__init__()
         self._connection = connection
@@ -82,17 +88,23 @@ def _algorithms(allowed: str, supported: list[bytes], fast: tuple[str, ...] = ()
     return sorted(usable, key=lambda name: name not in fast)
 
 
+def _credentials(target: Resolved) -> tuple[asyncssh.SSHKnownHosts, list[Any]]:
+    trusted = f"{target.first('userknownhostsfile')} {target.first('globalknownhostsfile')}".split()
+    with _loading:  # or each host's thread would parse the same files
+        return _known_hosts(_files(trusted)), _keys(_files(target.settings.get("identityfile", [])))
+
+
 async def connect(target: Resolved, timeout: float) -> Channel:
     settings = target.settings
-    trusted = f"{target.first('userknownhostsfile')} {target.first('globalknownhostsfile')}".split()
     try:
+        known_hosts, keys = await in_thread(lambda: _credentials(target))
         connection = await asyncssh.connect(
             target.first("hostname"),
             int(target.first("port")),
             config=None,
             username=target.first("user"),
-            known_hosts=_known_hosts(_files(trusted)),
-            client_keys=_keys(_files(settings.get("identityfile", []))) or (),
+            known_hosts=known_hosts,
+            client_keys=keys or (),
             agent_path=None if target.first("identitiesonly") == "yes" else os.environ.get("SSH_AUTH_SOCK"),
             preferred_auth=["publickey"],
             gss_host=None,

@@ -11,12 +11,13 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import orch_agent
+from orch.model.timeouts import BOOT_WAIT
 
-from .channel import BOOT_WAIT, Channel, DialError
+from .channel import Channel, DialError
 
 # It runs on whatever python3 comes first, which may be too old, so it uses nothing recent.
 _FIRST_STAGE = rf"""
-import _signal, fcntl, marshal, sys
+import _signal, fcntl, marshal, sys, time
 _signal.alarm({BOOT_WAIT})  # until the link has its first frame; behind a cut cable that may never come
 # SIGCONT for us when stdin has data or closes, so that a link which was stopped cannot outlast its connection.
 fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
@@ -32,9 +33,13 @@ if sys.version_info < (3, 9):
     sys.exit("Python 3.9 or later is needed; install one, or set python in the job file")
 del os.environ["ORCH_BOOT"]
 def read(size):
-    data = bytearray()
+    data, spoke = bytearray(), time.monotonic()
     while len(data) < size:
         data += os.read(0, size - len(data)) or os._exit(1)
+        if time.monotonic() - spoke > 0.2:  # an empty frame, so that a slow link is not taken for a silent one
+            spoke = time.monotonic()
+            _signal.alarm({BOOT_WAIT})
+            os.write(1, bytes(8))
     return data
 magic = getattr(sys.modules.get("_frozen_importlib_external"), "MAGIC_NUMBER", b"?")
 os.write(1, b"\0orch-link " + magic.hex().encode() + b"\n")

@@ -8,8 +8,7 @@ from contextlib import suppress
 
 from orch.model.hosts import Host
 from orch.model.text import printable
-
-BOOT_WAIT = 45  # seconds that each stage of a login waits for its input
+from orch.model.timeouts import BOOT_WAIT
 
 # The one remote command. sh, csh and fish all parse it alike, and it holds nothing of the job.
 # Behind a cut cable the line may never come, and `read` has no deadline, so it serves only where `timeout` is missing.
@@ -25,6 +24,8 @@ class DialError(Exception):
 
 class Channel(ABC):
     """The stdin and stdout of SCRIPT on a node."""
+
+    stops_with_us = False  # this process itself answers the far side's keep-alives
 
     def __init__(self) -> None:
         self.status: int | None = None

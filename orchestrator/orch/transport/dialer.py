@@ -31,12 +31,16 @@ class Dialer:
         self._switchboard = switchboard
         self._ssh = SshDialer(launch.spec.ssh, launch.lease, len(launch.hosts))
 
+    def use_processes(self) -> None:
+        """From now on, give only channels that stay alive while this process is stopped."""
+        self._ssh.processes_only = True
+
     async def __call__(self, host: Host, python: str) -> Channel:
         board = self._switchboard
         if self._launch.runs_here(host):
-            return await boot(await process.start(["sh", "-c", SCRIPT]), sys.executable)
+            return await boot(await process.start(["/bin/sh", "-c", SCRIPT]), sys.executable)
         if self._launch.route == "srun":
-            return await boot(await _srun(host), "python3", python, "python")
+            return await boot(await _srun(host, self._launch.gpus.get(host.name, 0)), "python3", python, "python")
         if board and await board.is_online(host.name):
             return await boot(await board.open(host.name), "python3", python, "python")
         try:
@@ -51,9 +55,11 @@ class Dialer:
             raise
 
 
-async def _srun(host: Host) -> Channel:
+async def _srun(host: Host, gpus: int) -> Channel:
     # The one task gets all that the job has on its node, and Slurm sets that node's own device list.
     env = {
         name: value for name, value in os.environ.items() if name not in _PER_STEP and not name.startswith(_PER_TASK)
     }
-    return await process.start([*_SRUN, "--whole", f"--nodelist={host.name}", "sh", "-c", SCRIPT], env)
+    # A step would inherit the job's own --gpus or --gpus-per-task, and its --export.
+    own = ["--whole", "--export=ALL", f"--nodelist={host.name}", *[f"--gpus={gpus}"] * bool(gpus)]
+    return await process.start([*_SRUN, *own, "/bin/sh", "-c", SCRIPT], env)

@@ -6,15 +6,16 @@ import random
 import re
 import time
 from collections import defaultdict
+from contextlib import suppress
 
+from orch.model import timeouts
 from orch.model.hosts import Host
 from orch.model.spec import Ssh
 
-from . import process, sshconfig
+from . import openssh, process, sshconfig
 from .bootstrap import BootError, boot
-from .channel import COMMAND, Channel, DialError
+from .channel import Channel, DialError
 
-_CONNECT_TIMEOUT = 15
 _RETRY_FOR = 40.0
 _FEW = 12  # up to here, ssh processes on all cores finish before asyncssh has been imported and done its logins
 _IN_FLIGHT, _IN_FLIGHT_PER_GATEWAY = 48, 8  # sshd starts to drop logins at ten
@@ -39,82 +40,90 @@ class Dropped(DialError):
     """sshd turned the login away for now, as it does in a burst."""
 
 
+class TimedOut(DialError):
+    pass
+
+
+def _failure(said: str, fallback: str) -> DialError:
+    reason = _explain(said)
+    if reason == _FIXES["timed out"]:
+        return TimedOut(reason)
+    return (Dropped if not reason and _DROPPED.search(said) else DialError)(reason or fallback)
+
+
 class SshDialer:
     def __init__(self, ssh: Ssh, lease: float, hosts: int) -> None:
+        self.processes_only = False
         self._many = hosts > _FEW
         self._ssh = ssh
         self._lease = lease
-        self._resolved: dict[str, sshconfig.Resolved] = {}
-        self._defaults: asyncio.Task[sshconfig.Settings] | None = None
+        self._settings: dict[tuple[str, ...], sshconfig.Settings] = {}
+        self._asking: dict[tuple[str, ...], asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._need_master: set[str] = set()  # the hosts that only a master of the user's has let us into
         self._direct = asyncio.Semaphore(_IN_FLIGHT)
         self._gates: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_IN_FLIGHT_PER_GATEWAY))
 
     async def dial(self, host: Host, python: str) -> Channel:
-        words = [*sshconfig.arguments(host, self._ssh), "--", host.name]
-        async with self._direct, asyncio.timeout(_CONNECT_TIMEOUT * 2):
-            target = await self._resolve(host, words)
-        give_up, pause = None, 0.1
+        async with self._direct, asyncio.timeout(timeouts.CONNECT * 2):
+            hop = await openssh.route(sshconfig.arguments(host, self._ssh), host.name, self._resolve)
+        gateway, give_up, pause = hop.target.gateway, None, 0.1
         while True:
             try:
-                async with self._gates[target.gateway] if target.gateway else self._direct:
-                    give_up = give_up or time.monotonic() + (_RETRY_FOR if target.gateway else _RETRY_FOR / 4)
-                    async with asyncio.timeout(_CONNECT_TIMEOUT * 4):
-                        return await self._log_in(words, target, python)
+                async with self._gates[gateway] if gateway else self._direct:
+                    give_up = give_up or time.monotonic() + (_RETRY_FOR if gateway else _RETRY_FOR / 4)
+                    async with asyncio.timeout(timeouts.LOGIN):
+                        return await self._log_in(hop, ("python3", python, "python"))
             except Dropped:
                 if time.monotonic() > (give_up or 0):
                     raise
             await asyncio.sleep(random.uniform(pause / 2, pause * 2))
             pause = min(pause * 1.5, 1.5)
 
-    async def _resolve(self, host: Host, words: list[str]) -> sshconfig.Resolved:
-        if host.name not in self._resolved:
-            self._defaults = self._defaults or asyncio.create_task(sshconfig.query(["-F", os.devnull, "host"]))
-            defaults, settings = await asyncio.gather(asyncio.shield(self._defaults), sshconfig.query(words))
-            self._resolved[host.name] = sshconfig.resolve(settings, defaults)
-        return self._resolved[host.name]
+    async def _resolve(self, words: list[str]) -> sshconfig.Resolved:
+        settings, defaults = await asyncio.gather(self._query(*words), self._query("-F", os.devnull, "host"))
+        return sshconfig.resolve(settings, defaults)
 
-    async def _log_in(self, words: list[str], target: sshconfig.Resolved, python: str) -> Channel:
-        pythons, wanted = ("python3", python, "python"), self._ssh.transport
+    async def _query(self, *words: str) -> sshconfig.Settings:
+        async with self._asking[words]:
+            if words not in self._settings:
+                self._settings[words] = await sshconfig.query(words)
+        return self._settings[words]
+
+    async def _log_in(self, hop: openssh.Hop, pythons: tuple[str, ...]) -> Channel:
+        target, wanted = hop.target, "openssh" if self.processes_only else self._ssh.transport
         if wanted == "asyncssh" and target.gateway:
             raise DialError("it is behind a jump host, which needs the system's ssh; set ssh.transport: auto")
         if wanted == "asyncssh" or (wanted == "auto" and target.plain and self._many):
             from . import asyncssh_channel
 
             try:
-                channel = await asyncssh_channel.connect(target, _CONNECT_TIMEOUT)
+                channel = await asyncssh_channel.connect(target, timeouts.CONNECT)
             except TimeoutError:
-                raise DialError(_explain("timed out")) from None
+                raise _failure("timed out", "") from None
             except DialError as error:
                 # OpenSSH may know a way in that asyncssh lacks: Kerberos, a security key, accept-new.
                 if wanted == "asyncssh" or "No route" in str(error):
-                    kind = Dropped if _DROPPED.search(str(error)) else DialError
-                    raise kind(_explain(str(error)) or str(error)) from None
+                    raise _failure(str(error), str(error)) from None
             else:
                 return await boot(channel, *pythons)
+        shared = hop.name in self._need_master
         try:
-            env = os.environ | {"SSH_ASKPASS_REQUIRE": "never"}
-            return await boot(await process.start(["ssh", *self._options(target), *words, COMMAND], env), *pythons)
+            return await self._run_ssh(hop, shared, pythons)
+        except DialError as error:
+            if isinstance(error, BootError | TimedOut) or not hop.may_share:
+                raise
+            with suppress(DialError):
+                channel = await self._run_ssh(hop, not shared, pythons)
+                if not isinstance(error, Dropped):
+                    (self._need_master.discard if shared else self._need_master.add)(hop.name)
+                return channel
+            raise
+
+    async def _run_ssh(self, hop: openssh.Hop, shared: bool, pythons: tuple[str, ...]) -> Channel:
+        argv = openssh.command(hop, self._lease, shared, self._ssh.transport == "auto" and hop.target.plain)
+        try:
+            return await boot(await process.start(argv, os.environ | {"SSH_ASKPASS_REQUIRE": "never"}), *pythons)
         except BootError as error:
             if error.status != 255:
                 raise
-            reason = _explain("\n".join(error.said))
-            kind = Dropped if not reason and _DROPPED.search("\n".join(error.said)) else DialError
-            raise kind(reason or f"ssh failed: {error}") from None
-
-    def _options(self, target: sshconfig.Resolved) -> list[str]:
-        options = {
-            "BatchMode": "yes",
-            "RemoteCommand": "none",
-            "ClearAllForwardings": "yes",
-            "ForwardX11": "no",
-            # An ssh whose launcher was killed must end even behind a cut cable, but never before the lease does.
-            "ServerAliveInterval": 5,
-            "ServerAliveCountMax": int(self._lease / 5) + 2,
-        }
-        if self._ssh.transport == "auto" and target.plain:
-            options["KexAlgorithms"] = ",".join(target.key_exchanges)
-        if target.first("connecttimeout") in ("", "none"):
-            options["ConnectTimeout"] = _CONNECT_TIMEOUT
-        if target.first("loglevel") in ("QUIET", "SILENT", "FATAL"):
-            options["LogLevel"] = "ERROR"  # or a failure would have no reason
-        return ["-T", *(f"-o{key}={value}" for key, value in options.items())]
+            raise _failure("\n".join(error.said), f"ssh failed: {error}") from None

@@ -1,18 +1,19 @@
 """What OpenSSH would do for a host, according to `ssh -G`, and whether asyncssh can do the same."""
 
-import asyncio
 import re
 import shlex
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orch.model.hosts import Host
 from orch.model.spec import Ssh
 
+from . import process
 from .channel import DialError
 
 Settings = dict[str, list[str]]
+
+_TAKES_VALUE = "BbcDEeFIiJLlmOoPpRSWw"
 
 # sntrup761, the default of OpenSSH 9.0 to 9.9, costs 80 ms of CPU a login.
 _CHEAP_EXCHANGES = ("mlkem768x25519-sha256", "curve25519-sha256")
@@ -47,7 +48,7 @@ def arguments(host: Host, ssh: Ssh) -> list[str]:
     for flag, value in (("-l", host.user or ssh.user), ("-p", host.port or ssh.port), ("-i", ssh.identity)):
         words += [flag, str(value)] if value else []
     for option in ssh.options:
-        if words and re.fullmatch("-[BbcDEeFIiJLlmOoPpRSWw]", words[-1]):
+        if words and re.fullmatch(f"-[{_TAKES_VALUE}]", words[-1]):
             words.append(option)
         elif option.startswith("-"):
             try:
@@ -59,20 +60,26 @@ def arguments(host: Host, ssh: Ssh) -> list[str]:
     return words
 
 
+def split_flags(words: Sequence[str]) -> list[list[str]]:
+    """Each of ssh's flags by itself, with its value: -4Mp22 gives -4, -M and -p 22."""
+    flags, rest = [], iter(words)
+    for word in rest:
+        match = re.fullmatch(f"-([^{_TAKES_VALUE}]*)(?:([{_TAKES_VALUE}])(.*))?", word, re.DOTALL)
+        flags += [[f"-{letter}"] for letter in match[1]] if match else [[word]]
+        if match and match[2]:
+            flags.append([f"-{match[2]}", match[3] or next(rest, "")])
+    return flags
+
+
 async def query(words: Sequence[str]) -> Settings:
+    child, output = await process.start(["ssh", "-G", "-T", *words]), b""
     try:
-        child = await asyncio.create_subprocess_exec(
-            "ssh", "-G", "-T", *words, stdin=subprocess.DEVNULL, stdout=-1, stderr=-1, start_new_session=True
-        )
-    except OSError as error:
-        raise DialError(f"ssh could not be run on this machine ({error.strerror}); install openssh-client") from None
-    try:
-        output, errors = await child.communicate()
+        while data := await child.read():
+            output += data
     finally:
-        if child.returncode is None:
-            child.kill()
-    if child.returncode:
-        said = errors.decode(errors="replace").strip().partition("\n")[0]
+        child.close()
+    if child.status:
+        said = next(iter(child.take_stderr()), f"status {child.status}")
         raise DialError(f"ssh rejects its settings: {said}; check ssh_config and ssh.options")
     settings: Settings = {}
     for line in output.decode(errors="replace").splitlines():

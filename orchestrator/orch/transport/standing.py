@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import quote
@@ -11,6 +12,7 @@ from urllib.parse import quote
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
+from orch.concurrency.tasks import Tasks
 from orch.model.text import InputError
 
 from . import process
@@ -23,7 +25,7 @@ class StandingAgent:
         self._name = name
         self._token = token
         self._say = say
-        self._channels: set[asyncio.Task[None]] = set()
+        self._channels = Tasks(lambda error: say(f"a link failed:\n{''.join(traceback.format_exception(error))}"))
 
     async def run(self) -> None:
         problem = ""
@@ -33,9 +35,7 @@ class StandingAgent:
                     self._say(f"connected as {self._name}")
                     problem = ""
                     async for ticket in line:
-                        task = asyncio.create_task(self._carry(str(ticket)))
-                        self._channels.add(task)
-                        task.add_done_callback(self._channels.discard)
+                        self._channels.spawn(self._carry(str(ticket)))
             except (OSError, WebSocketException) as error:
                 if isinstance(error, InvalidStatus) and error.response.status_code in (401, 403):
                     raise InputError(
@@ -65,7 +65,7 @@ class StandingAgent:
         with suppress(OSError, WebSocketException, DialError):
             async with self._connect(f"channel/{ticket}", patience=None) as socket:
                 shell = await process.start(["sh", "-c", SCRIPT], env)
-                inbound = asyncio.create_task(self._pass_down(socket, shell))
+                inbound = self._channels.spawn(self._pass_down(socket, shell))
                 try:
                     while data := await shell.read():
                         await socket.send(data)

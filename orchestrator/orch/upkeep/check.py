@@ -1,64 +1,52 @@
-"""Visits to hosts that start no ranks: `orch check` and `orch clean`."""
+"""`orch check`: preparing every host as a launch would, with no ranks."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+from orch.concurrency.tasks import Tasks
 from orch.machines import events as e
-from orch.model.hosts import Host
+from orch.machines.attempt import stuck_at
+from orch.machines.session import Network, Session
 from orch.model.launch import Launch
 from orch.model.plan import Plan
-from orch.runtime.session import Session
-from orch.transport.channel import Dial, DialError
+from orch.runtime.connection import Connection
+from orch.transport.channel import Dial
 from orch_agent.protocol import messages as m
-from orch_agent.protocol import wire
 
 from .preflight import Survey
-
-_CLEAN_LIMIT = 30.0
-
-
-async def clean_host(dial: Dial, host: Host, python: str, order: m.Clean) -> m.Cleaned:
-    link = await dial(host, python)
-    try:
-        link.write(wire.encode(order))
-        decoder = wire.Decoder()
-        async with asyncio.timeout(_CLEAN_LIMIT):
-            while data := await link.read():
-                for message in decoder.feed(data):
-                    if isinstance(message, m.Cleaned):
-                        await link.wait_ended(2)
-                        return message
-    except (TimeoutError, wire.WireError):
-        pass
-    finally:
-        link.close()
-    raise DialError("it gave no answer; look at it with `ssh`")
 
 
 class _Visit:
     def __init__(self, plan: Plan, node: int, dial: Dial) -> None:
         self.survey = Survey(plan.placements[node].host)
-        self.session = Session(plan, node, dial, self._hear, epoch=0, create=True)
+        session = Session(plan, node, Network(""), epoch=0, create=True, now=time.monotonic())
+        self.connection = Connection(session, plan.python(self.survey.host), dial, Tasks(self._fail), self._hear)
+        self.preparing: m.Preparing | None = None
         self._heard: dict[type, m.Message] = {}
+
+    def _fail(self, error: Exception) -> None:
+        self.survey.login_error = f"the check met a fault in orch ({error!r})"
 
     def _hear(self, event: e.NodeEvent) -> None:
         if isinstance(event, e.Unreachable | e.Lost):
             self.survey.login_error = event.reason
         elif isinstance(event, e.Heard):
             self._heard[type(event.message)] = event.message
-            if isinstance(event.message, m.Beat):
+            if isinstance(event.message, m.Preparing):
+                self.preparing = event.message
+            elif isinstance(event.message, m.Beat):
                 skew = event.message.wall - time.time()  # delay only lowers it, so the highest is the truest
                 self.survey.skew = skew if self.survey.skew is None else max(skew, self.survey.skew)
 
     async def ask(self, order: m.Message, answer: type, limit: float) -> m.Message | None:
         self._heard.pop(m.LaunchFailed, None)
-        self.session.send(order)
+        self.connection.send(order)
         deadline = time.monotonic() + limit
         while not self.survey.login_error and time.monotonic() < deadline:
             if reply := self._heard.get(answer) or self._heard.get(m.LaunchFailed):
                 return reply
-            self.session.check(time.monotonic())
+            self.connection.tick(time.monotonic())
             await asyncio.sleep(0.02)
         return None
 
@@ -70,14 +58,15 @@ async def survey(launch: Launch, dial: Dial) -> list[Survey]:
     limit = launch.spec.start_timeout
 
     async def prepare(visit: _Visit) -> m.Message | None:
-        visit.session.start()
-        order = plan.prepare(visit.session.placement)
+        visit.connection.start()
+        order = plan.prepare(visit.connection.placement)
         if launch.spec.sync:  # the folder and script would be shipped
             order = order._replace(sync={}, workdir="~", script="", argv=order.argv if order.needs_python else ["sh"])
             order = order._replace(steps=[step for step in order.steps if step[0] != "setup"])
         reply = await visit.ask(order, m.Prepared, limit)
         if not isinstance(reply, m.Prepared):
-            late = m.LaunchFailed("setup", "it did not finish within start_timeout; check setup and shared filesystems")
+            topic = "folder" if visit.preparing and visit.preparing.stage == "folder" else "setup"
+            late = m.LaunchFailed(topic, f"not ready within start_timeout: {stuck_at(visit.preparing)}")
             failed = reply if isinstance(reply, m.LaunchFailed) else late
             visit.survey.failure = failed.topic, failed.message
         if isinstance(facts := await visit.ask(m.Inspect(), m.Inspected, 100), m.Inspected):
@@ -101,5 +90,5 @@ async def survey(launch: Launch, dial: Dial) -> list[Survey]:
             await each(lambda visit: reach(visit, offer), visits[1:])
         await each(lambda visit: visit.ask(m.Stop(), m.Empty, launch.spec.grace + m.KILL_WAIT + 5), visits)
     finally:
-        await each(lambda visit: visit.session.release(), visits)
+        await each(lambda visit: visit.connection.release(), visits)
     return [visit.survey for visit in visits]

@@ -15,11 +15,12 @@ from orch.model.spec import Notify
 from orch.runtime.runner import Runner
 from orch.store.home import Home
 from orch.store.reading import LogText
+from orch.store.store import Store
+from orch.transport import visit
 from orch.transport.channel import DialError
 from orch.transport.dialer import Dialer
 from orch_agent.protocol.messages import Clean
 
-from . import check
 from .preflight import Result
 
 _GRACE = 2.0
@@ -101,7 +102,7 @@ def _trial(launch: Launch, source: str, **changes: object) -> Iterator[Runner]:
         home = Home(Path(folder))
         home.create()
         home.job(launch.id).path.mkdir()
-        runner = Runner(launch, home, Dialer(launch))
+        runner = Runner(launch, Store(home), Dialer(launch))
         runner.begin(launch)
         yield runner
 
@@ -120,7 +121,7 @@ async def try_all_reduce(launch: Launch) -> Result:
 
 async def stage(launch: Launch, fault: Fault) -> Drilled:
     with _trial(launch, _DUMMY, args=[fault.part]) as runner:
-        running, plan = asyncio.create_task(runner.run()), runner.job.attempt.plan
+        running, plan = asyncio.ensure_future(runner.run()), runner.job.attempt.plan
         while _output(runner).count("] ready\n") < plan.world_size:
             if running.done():
                 cause = running.result()["cause"]
@@ -143,7 +144,7 @@ async def stage(launch: Launch, fault: Fault) -> Drilled:
             """Counted, and ended, over a new login."""
             order = Clean(False, [plan.launch.tag(1, placement.index)])
             while True:
-                found = await check.clean_host(dial, placement.host, launch.python, order)
+                found = await visit.clean(dial, placement.host, launch.python, order)
                 if not found.live_jobs or time.monotonic() > struck + 30:
                     return len(found.ended) + len(found.unkillable) + found.live_jobs
 

@@ -10,7 +10,7 @@ from orch.transport.dialled import Switchboard
 
 
 async def _until_either_ends(*halves: Coroutine[Any, Any, None]) -> None:
-    tasks = [asyncio.create_task(half) for half in halves]
+    tasks = [asyncio.ensure_future(half) for half in halves]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

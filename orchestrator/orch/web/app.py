@@ -14,14 +14,17 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import generate_latest
 
 from orch import __version__
+from orch.concurrency.tasks import Tasks
 from orch.inputs import jobfile
 from orch.model.text import InputError, printable
 from orch.runtime.client import Unreachable
-from orch.runtime.service import Jobs, Service
+from orch.runtime.jobs import Jobs
+from orch.runtime.service import Service
 from orch.store.catalog import NoSuchJob
+from orch.store.disk import DiskHangs
 from orch.store.folder import DamagedJob
 
 from . import agents, models, routes
@@ -29,7 +32,8 @@ from .access import Access, Tokens
 from .metrics import JobMetrics
 
 _STATIC = Path(__file__).with_name("static")
-_STATUSES = {InputError: 422, NoSuchJob: 404, DamagedJob: 409, Unreachable: 409}
+_STATUSES = {InputError: 422, NoSuchJob: 404, DamagedJob: 409, Unreachable: 409, DiskHangs: 503}
+_METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
 
 async def _problem(status: int, request: Request, error: Exception) -> Response:
@@ -52,7 +56,7 @@ def create(jobs: Jobs, tokens: Tokens, names: Collection[str] = ()) -> Access:
     app = FastAPI(title="orch", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     guarded: dict[str, Any] = {
         "dependencies": [Depends(HTTPBearer(auto_error=False))],  # for OpenAPI; Access does the checking
-        "responses": {status: {"model": models.Problem} for status in (400, 401, 403, 404, 409, 413, 422)},
+        "responses": {status: {"model": models.Problem} for status in (400, 401, 403, 404, 409, 413, 422, 503)},
     }
     app.include_router(routes.read_routes(jobs), prefix="/api/v1", **guarded)
     app.include_router(routes.control_routes(jobs), prefix="/api/v1", **guarded)
@@ -74,7 +78,8 @@ def create(jobs: Jobs, tokens: Tokens, names: Collection[str] = ()) -> Access:
 
     @app.get("/metrics", response_class=PlainTextResponse, **guarded)
     async def metrics() -> Response:
-        return Response(generate_latest(JobMetrics(jobs)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        collector = JobMetrics(jobs, await jobs.counts(), await jobs.nodes())
+        return Response(generate_latest(collector), media_type=_METRICS)
 
     return Access(app, tokens, names)
 
@@ -96,7 +101,10 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         config.load()
-        self._task = asyncio.create_task(self.serve([listener]))
+        self._listener = listener
+
+    def start(self, tasks: Tasks) -> None:
+        self._task = tasks.spawn(self.serve([self._listener]))
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

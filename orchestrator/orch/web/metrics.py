@@ -1,13 +1,13 @@
 """Prometheus metrics, read from the live jobs at each scrape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from orch.model.report import State
-from orch.runtime.service import Jobs
+from orch.model.report import NodeUse, State
+from orch.runtime.jobs import Jobs
 
 _SAMPLED = {
     "cpu": ("orch_job_cpu_cores", "Cores in use by the ranks."),
@@ -19,18 +19,20 @@ _SAMPLED = {
 
 
 class JobMetrics(Collector):
-    def __init__(self, jobs: Jobs) -> None:
+    def __init__(self, jobs: Jobs, counts: Mapping[str, int], nodes: list[NodeUse]) -> None:
         self._jobs = jobs
+        self._counts = counts
+        self._nodes = nodes
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        states, counts = GaugeMetricFamily("orch_jobs", "Jobs by state.", labels=["state"]), self._jobs.counts()
+        states = GaugeMetricFamily("orch_jobs", "Jobs by state.", labels=["state"])
         for state in get_args(State)[1:]:
-            states.add_metric([state], counts.get(state, 0))
+            states.add_metric([state], self._counts.get(state, 0))
         yield states
         yield from self._per_job()
         used = GaugeMetricFamily("orch_node_slots_used", "Slots that jobs use.", labels=["host"])
         healthy = GaugeMetricFamily("orch_node_healthy", "0 if silent, offline or remembered as bad.", labels=["host"])
-        for node in self._jobs.nodes():
+        for node in self._nodes:
             used.add_metric([node["host"]], node["used"])
             healthy.add_metric([node["host"]], node["health"] in ("ok", "idle"))
         yield from (used, healthy)

@@ -1,18 +1,20 @@
 """The routes that every coordinator has, and those of the standing server."""
 
 import json
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
-from starlette.concurrency import run_in_threadpool
 
+from orch.concurrency.spool import in_thread
 from orch.inputs import hostfile
 from orch.machines.pool import Request
 from orch.model.report import FINISHED, Report, Sample, State
 from orch.runtime.client import LocalClient
-from orch.runtime.service import Jobs, Service
-from orch.store.reading import PAGE, LogText
+from orch.runtime.jobs import Jobs
+from orch.runtime.service import Service
+from orch.store.reading import PAGE
 
 from . import models, streams
 
@@ -40,14 +42,14 @@ def read_routes(jobs: Jobs) -> APIRouter:
         offset: Count = 0, limit: Annotated[int, Query(ge=1, le=1000)] = 50, state: State | None = None
     ) -> Response:
         """Newest first."""
-        entries, total = jobs.page(offset, limit, state)
+        entries, total = await jobs.page(offset, limit, state)
         following = str(offset + limit) if offset + limit < total else "null"
         body = b'{"jobs":[%b],"total":%d,"next":%b}' % (b",".join(e.json for e in entries), total, following.encode())
         return Response(body, media_type="application/json")
 
     @router.get("/jobs/{id}", response_model=Report)
     async def get_job(id: str) -> Response:
-        return _json(jobs.report(id))
+        return _json(await jobs.report(id))
 
     @router.get("/jobs/{id}/logs", response_class=Response, responses=_content("text/plain"))
     async def get_logs(
@@ -61,14 +63,11 @@ def read_routes(jobs: Jobs) -> APIRouter:
     ) -> Response:
         """About `limit` bytes from `offset`, or from `tail` bytes before the end. Pass the header X-Next-Offset as the
         next `offset`. With `follow`, the response stays open until the attempt ends."""
-        text = LogText(jobs.find(id), jobs.report(id), attempt, rank)
-        text.offset = offset
-        if tail is not None:
-            await run_in_threadpool(text.seek_tail, tail)
+        text = await jobs.store.open_output(await jobs.report(id), attempt, rank, offset, tail)
         if follow:
             return StreamingResponse(streams.follow_logs(jobs, id, text), media_type=_TEXT)
         data = b""
-        while not data and (more := await run_in_threadpool(text.read, limit)) is not None:
+        while not data and (more := await jobs.store.read_output(text, limit)) is not None:
             data = more
         headers = {"X-Next-Offset": str(text.offset), "X-Attempt": str(text.attempt)}
         return Response(data + text.finish(), headers=headers, media_type=_TEXT)
@@ -78,14 +77,14 @@ def read_routes(jobs: Jobs) -> APIRouter:
         id: str, after: Count = 0, follow: bool = True, last_event_id: Annotated[int, Header(ge=0)] = 0
     ) -> Response:
         """Server-sent events after `Last-Event-ID` or `after`. The last is named `end` and holds the report."""
-        jobs.report(id)
+        await jobs.report(id)
         events = streams.follow_events(jobs, id, max(after, last_event_id), follow)
         return StreamingResponse(events, media_type="text/event-stream")
 
     @router.get("/jobs/{id}/stacks", response_model=models.Stacks)
     async def get_stacks(id: str) -> Response:
-        if jobs.report(id)["state"] in (*FINISHED, "unknown"):
-            return _json({"live": False, "groups": jobs.find(id).read("stacks") or []})
+        if (await jobs.report(id))["state"] in (*FINISHED, "unknown"):
+            return _json({"live": False, "groups": await jobs.store.listing(id, "stacks")})
         if runner := jobs.runners.get(id):
             return _json({"live": True, "groups": await runner.stacks()})
         return await _pass_on(jobs, id, "GET", "stacks")
@@ -95,13 +94,19 @@ def read_routes(jobs: Jobs) -> APIRouter:
         """Resource use over time."""
         if runner := jobs.runners.get(id):
             return _json(runner.samples.points)
-        if jobs.report(id)["state"] in (*FINISHED, "unknown"):
-            return _json(jobs.find(id).read("samples") or [])
+        if (await jobs.report(id))["state"] in (*FINISHED, "unknown"):
+            return _json(await jobs.store.listing(id, "samples"))
         return await _pass_on(jobs, id, "GET", "samples")
+
+    @router.get("/jobs/{id}/debug", response_class=Response, responses=_content("text/plain"))
+    async def get_debug_log(id: str) -> Response:
+        """What orch did for the job, to attach to a bug report."""
+        await jobs.report(id)
+        return Response(await jobs.store.debug_log(id), media_type=_TEXT)
 
     @router.get("/nodes", response_model=models.Nodes)
     async def list_nodes() -> Response:
-        return _json({"nodes": jobs.nodes()})
+        return _json({"nodes": await jobs.nodes()})
 
     return router
 
@@ -112,20 +117,20 @@ def control_routes(jobs: Jobs) -> APIRouter:
     @router.post("/jobs/{id}/cancel", response_model=Report)
     async def cancel_job(id: str, order: models.CancelOrder | None = None) -> Response:
         """Begins the stop and returns. A job that has ended is left as it is."""
-        if jobs.report(id)["state"] not in FINISHED:
+        if (await jobs.report(id))["state"] not in FINISHED:
             if id not in jobs.runners:
                 return await _pass_on(jobs, id, "POST", "cancel", order and order.model_dump())
             await jobs.cancel(jobs.runners[id], bool(order and order.force))
-        return _json(jobs.report(id))
+        return _json(await jobs.report(id))
 
     @router.post("/jobs/{id}/signal", response_model=Report)
     async def signal_job(id: str, order: models.SignalOrder) -> Response:
-        if (state := jobs.report(id)["state"]) not in ("running", "stopping"):
+        if (state := (await jobs.report(id))["state"]) not in ("running", "stopping"):
             raise HTTPException(409, f"the job has no ranks to signal: its state is {state}")
         if id not in jobs.runners:
             return await _pass_on(jobs, id, "POST", "signal", order.model_dump())
         jobs.runners[id].signal(order.signal)
-        return _json(jobs.report(id))
+        return _json(await jobs.report(id))
 
     return router
 
@@ -137,7 +142,7 @@ def server_routes(service: Service) -> APIRouter:
     async def submit_job(order: models.Submission) -> Response:
         request = Request(nodes=order.nodes or 0)
         if order.hostfile is not None:
-            listed = await run_in_threadpool(hostfile.parse, order.hostfile, "hostfile")
+            listed = await in_thread(partial(hostfile.parse, order.hostfile, "hostfile"))
             chosen = hostfile.select(listed.hosts, order.include, order.exclude)
             request = Request(hosts=chosen, exact=bool(order.include or order.exclude))
         return _json(await service.submit(order.job, request, order.environ, order.folder), 201)
@@ -145,16 +150,15 @@ def server_routes(service: Service) -> APIRouter:
     @router.delete("/nodes/{host}/bad", status_code=204)
     async def clear_node(host: str) -> None:
         """Forget that a node was bad."""
-        if host not in service.home.hosts("bad-nodes"):
+        if not await service.scheduler.lift(host):
             raise HTTPException(404, "that host is not remembered as bad")
-        service.home.forget("bad-nodes", host)
 
     return router
 
 
 async def _pass_on(jobs: Jobs, job_id: str, method: str, action: str, body: object = None) -> Response:
     """To the `orch submit` that runs the job."""
-    report = jobs.report(job_id)
+    report = await jobs.report(job_id)
     if report["state"] == "unknown" or report.get("detached"):
         raise HTTPException(409, "the job's coordinator died, so its nodes stop it by themselves")
-    return _json(await run_in_threadpool(LocalClient(jobs.home).ask, job_id, method, action, body))
+    return _json(await in_thread(partial(LocalClient(jobs.store.home).ask, job_id, method, action, body)))

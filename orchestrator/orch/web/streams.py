@@ -2,17 +2,29 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
-
-from starlette.concurrency import run_in_threadpool
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 from orch.model.report import Report, is_over
-from orch.runtime.service import Jobs
+from orch.runtime.jobs import Jobs
+from orch.store.disk import DiskHangs
 from orch.store.reading import LogText
+
+T = TypeVar("T")
 
 _POLL = 0.2
 _KEEPALIVE = 15.0
 _STEP = 256 << 10
+
+
+async def _patiently(read: Callable[[], Awaitable[T]]) -> T:
+    """A response that has begun can no longer be an error, so it waits for a disk that hangs."""
+    while True:
+        try:
+            return await read()
+        except DiskHangs:
+            await asyncio.sleep(1)
 
 
 async def _turns(jobs: Jobs, job_id: str, marker: Callable[[], object]) -> AsyncIterator[Report | None]:
@@ -21,7 +33,9 @@ async def _turns(jobs: Jobs, job_id: str, marker: Callable[[], object]) -> Async
     idle = 0.0
     while True:
         runner = jobs.runners.get(job_id)
-        if (runner is None or runner.ended.is_set()) and is_over(report := jobs.report(job_id)):
+        if (runner is None or runner.ended.is_set()) and is_over(
+            report := await _patiently(lambda: jobs.report(job_id))
+        ):
             yield report
             return
         if runner is None or marker() != seen or idle >= _KEEPALIVE:
@@ -34,7 +48,7 @@ async def _turns(jobs: Jobs, job_id: str, marker: Callable[[], object]) -> Async
 async def follow_logs(jobs: Jobs, job_id: str, text: LogText) -> AsyncIterator[bytes]:
     runner = jobs.runners.get(job_id)
     async for _ in _turns(jobs, job_id, lambda: runner and runner.journal.chunks_stored):
-        while (data := await run_in_threadpool(text.read, _STEP)) is not None:
+        while (data := await _patiently(lambda: jobs.store.read_output(text, _STEP))) is not None:
             yield data
         if runner and runner.journal.attempt > text.attempt:
             break
@@ -42,9 +56,9 @@ async def follow_logs(jobs: Jobs, job_id: str, text: LogText) -> AsyncIterator[b
 
 
 async def follow_events(jobs: Jobs, job_id: str, after: int, follow: bool) -> AsyncIterator[str]:
-    runner, folder, position = jobs.runners.get(job_id), jobs.find(job_id), 0
+    runner, position = jobs.runners.get(job_id), 0
     async for final in _turns(jobs, job_id, lambda: runner and runner.journal.events_stored):
-        events, position = await run_in_threadpool(folder.events, position)
+        events, position = await _patiently(partial(jobs.store.events, job_id, position))
         yield "".join(f"id: {e['id']}\ndata: {json.dumps(e)}\n\n" for e in events if e["id"] > after) or ":\n\n"
         if final:
             yield f"event: end\ndata: {json.dumps(final)}\n\n"

@@ -1,0 +1,53 @@
+"""What a server stores of a live job, so that a later server can carry on with it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NotRequired, TypedDict
+
+from orch.diagnose.blame import Loss
+from orch.model.cause import Cause
+from orch.model.hosts import StoredHost
+from orch_agent.protocol.messages import Outcome
+
+Fields = dict[str, Any]  # those of a dataclass or a named tuple
+
+
+class StoredTestimony(TypedDict):
+    failures: list[int | Fields]
+    outcomes: list[Fields]
+    explanation: Fields | None
+
+
+class Checkpoint(TypedDict):
+    attempt: int
+    hosts: list[StoredHost]
+    spares: list[StoredHost]
+    history: list[Fields]
+    master: tuple[str, int] | None
+    cause: Fields | None
+    cancel: Fields | None
+    time_left: float | None
+    testimony: NotRequired[StoredTestimony | None]
+
+
+@dataclass(frozen=True)
+class Testimony:
+    """The evidence for a provisional verdict. Agents restate theirs, but not in its order, and some may be gone."""
+
+    failures: list[int | Loss]  # ranks and nodes, in the order of arrival
+    outcomes: list[Outcome]
+    explanation: Cause | None
+
+    def to_json(self) -> StoredTestimony:
+        return {
+            "failures": [f if isinstance(f, int) else vars(f) | {"ranks": list(f.ranks)} for f in self.failures],
+            "outcomes": [outcome._asdict() for outcome in self.outcomes],
+            "explanation": asdict(self.explanation) if self.explanation else None,
+        }
+
+    @classmethod
+    def from_json(cls, stored: StoredTestimony) -> "Testimony":
+        return cls(
+            [item if isinstance(item, int) else Loss(**item) for item in stored["failures"]],
+            [Outcome(**outcome) for outcome in stored["outcomes"]],
+            Cause(**stored["explanation"]) if stored["explanation"] else None,
+        )

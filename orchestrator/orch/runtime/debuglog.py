@@ -1,0 +1,45 @@
+"""The lines of a job's debug log, which users attach to bug reports.
+
+It tells each event and command. Of a message it gives numbers, flags and the few texts listed here, so that no
+environment value, argument or output of a rank can reach it.
+"""
+
+import os
+import sys
+import traceback
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from orch import __version__
+from orch.model.launch import Launch
+
+_TEXTS = {"kind", "host", "reason", "contact", "topic", "stage", "name", "master", "addresses", "capabilities"}
+_NUMBER_LISTS = {"pids", "unkillable", "slots"}
+
+
+def heading(launch: Launch) -> str:
+    spec, system = launch.spec, os.uname()
+    return (
+        f"orch {__version__}, Python {sys.version.split()[0]}, {system.sysname} {system.release}; job {launch.id}: "
+        f"hosts={len(launch.hosts)} attached={launch.attached} route={launch.route} transport={spec.ssh.transport} "
+        f"lease={launch.lease:g} grace={spec.grace:g} sync={spec.sync} probe={spec.probe} {spec.restart} {spec.hang}"
+    )
+
+
+def describe(item: Any) -> str:
+    names = [field.name for field in fields(item)] if is_dataclass(item) else item._fields
+    words = []
+    for name in names:
+        value = getattr(item, name)
+        if name in ("message", "cause") and not isinstance(value, str):
+            words.append(describe(value))
+        elif isinstance(value, int | float) or (value and (name in _TEXTS or name in _NUMBER_LISTS)):
+            words.append(f"{name}={value!r}")
+    return f"{type(item).__name__}({' '.join(words)})"
+
+
+def fault(error: BaseException) -> str:
+    """Where orch itself failed. The error's own text is left out, since it may quote a value."""
+    if isinstance(error, BaseExceptionGroup):
+        return "\n".join(map(fault, error.exceptions))
+    return f"fault in orch: {type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip()

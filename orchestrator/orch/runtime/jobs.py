@@ -1,0 +1,80 @@
+"""What the REST API serves: the jobs of one coordinator."""
+
+from collections.abc import Iterable, Mapping
+
+from orch.machines.events import Cancel, Force
+from orch.machines.session import Agent
+from orch.model.cause import CANCELLED
+from orch.model.hosts import Mark
+from orch.model.report import NodeUse, Report
+from orch.store.catalog import Entry, NoSuchJob, summarize
+from orch.store.store import Store
+
+from .runner import Runner
+
+_SILENT = 5.0
+
+
+class NodeTable:
+    def __init__(self) -> None:
+        self.rows: dict[str, NodeUse] = {}
+
+    def __getitem__(self, host: str) -> NodeUse:
+        return self.rows.setdefault(host, NodeUse(host=host, slots=None, used=0, jobs=[], health="ok", reason=None))
+
+    def add_marks(self, marks: Mapping[str, Mark]) -> None:
+        for host, mark in marks.items():
+            self[host].update({"health": "bad", "reason": mark.reason})
+
+    def add_agents(self, known: Iterable[str], online: Iterable[str]) -> None:
+        for host in known:
+            self[host].update({"health": "offline", "reason": "its `orch agent` is not connected"})
+        for host in online:
+            self[host].update({"health": "ok", "reason": None})
+
+
+class Jobs:
+    """The jobs that run in this process. Inside `orch submit` there is one, and nothing else is visible."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.runners: dict[str, Runner] = {}
+
+    async def report(self, job_id: str) -> Report:
+        runner = self.runners.get(job_id)
+        if runner is None:
+            raise NoSuchJob("there is no such job here")
+        report = runner.report()
+        # Not finished for callers until its output is stored and its agents are gone.
+        if runner.job.finished and not runner.ended.is_set():
+            report.update({"state": "stopping", "exit_code": None})
+        return report
+
+    async def page(self, offset: int, limit: int, state: str | None) -> tuple[list[Entry], int]:
+        entries = [summarize(await self.report(job)) for job in self.runners]
+        entries = [entry for entry in entries if state in (None, entry.state)]
+        return entries[offset : offset + limit], len(entries)
+
+    async def counts(self) -> Mapping[str, int]:
+        return {runner.job.state: 1 for runner in self.runners.values()}
+
+    async def cancel(self, runner: Runner, force: bool) -> None:
+        runner.step(Cancel(CANCELLED, "cancelled on request"))
+        if force:
+            runner.step(Force())
+        runner.save()
+        await runner.journal.saved(1)  # a cancel that was acknowledged survives the server
+
+    async def nodes(self) -> list[NodeUse]:
+        table = await self._known_nodes()
+        for job_id, runner in self.runners.items():
+            for connection in runner.connections if not runner.job.finished else ():
+                row = table[connection.placement.host.name]
+                row["used"] += len(connection.placement.host.slots)
+                row["jobs"].append(job_id)
+                if connection.session.agent != Agent.UNSEEN and connection.silence > _SILENT:
+                    row.update({"health": "silent", "reason": f"no answer for {connection.silence:.0f} s"})
+        return list(table.rows.values())
+
+    async def _known_nodes(self) -> NodeTable:
+        return NodeTable()

@@ -1,0 +1,225 @@
+"""One attempt's connections, output and hang detection, and every task that serves them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from orch.concurrency.spool import call_on
+from orch.concurrency.tasks import OnFailure, Tasks
+from orch.machines import events as e
+from orch.machines.session import Agent, Network, Session
+from orch.model import timeouts
+from orch.model.cause import Cause
+from orch.model.plan import Plan
+from orch.store.journal import Journal
+from orch.transport.channel import Dial
+from orch_agent.contain import procs
+from orch_agent.protocol import messages as m
+
+from . import debuglog
+from .connection import Connection
+from .hangs import HangDetector
+from .samples import Samples
+from .terminal import Terminal
+
+# The messages that the job machine decides on.
+_FACTS = (m.Preparing, m.Prepared, m.Reached, m.Started, m.LaunchFailed, m.Outcome, m.Stopping, m.Empty, m.Gone)
+_RETRY_DETECTOR = 5.0
+
+
+@dataclass(frozen=True)
+class Owner:
+    """What a job lends to each of its attempts."""
+
+    dial: Dial
+    journal: Journal
+    samples: Samples
+    terminal: Terminal | None
+    step: Callable[[e.Event], None]
+    warn: Callable[[str, str, Cause | None], None]
+    fail: OnFailure  # for a fault that the job cannot go on after
+
+
+class AttemptScope:
+    def __init__(self, plan: Plan, create: bool, epoch: int, owner: Owner) -> None:
+        self._plan = plan
+        self._create = create
+        self._epoch = epoch
+        self._owner = owner
+        self._journal = owner.journal
+        self._loop = asyncio.get_running_loop()
+        self._tasks = Tasks(owner.fail)
+        self._network = Network(procs.machine_id())
+        self._detecting: asyncio.Task[object] | None = None
+        self._detector_faults: set[str] = set()
+        self.connections = [self._connection(node) for node in range(len(plan.placements))]
+        self.detector = HangDetector(
+            plan, self.connections, owner.warn, owner.step, partial(self._journal.keep, "stacks")
+        )
+
+    def open(self, previous: "AttemptScope | None") -> None:
+        self._tasks.spawn(self._open(previous))
+
+    def replace(self, node: int) -> None:
+        self.connections[node].abandon()
+        connection = self.connections[node] = self._connection(node)
+
+        async def start() -> None:
+            await self._saved()
+            connection.start()
+
+        self._tasks.spawn(start())
+
+    def send_once_saved(self, orders: list[e.Send]) -> None:
+        waiting = [(self.connections[order.node], order.message) for order in orders]
+        for connection, message in waiting:
+            connection.session.defer(message)
+
+        async def send() -> None:
+            hurried = any(isinstance(message, m.Stop) for _, message in waiting)
+            await (self._journal.saved(timeouts.SAVE_BEFORE_STOP) if hurried else self._journal.saved())
+            for connection, message in waiting:
+                connection.session.flush(message)
+                connection.act()
+
+        self._tasks.spawn(send())
+
+    def tick(self, now: float) -> None:
+        for connection in self.connections:
+            connection.tick(now)
+        self._bypass_hung_disk()
+
+    def excuse(self, seconds: float, now: float) -> None:
+        for connection in self.connections:
+            connection.session.excuse(seconds, now)
+
+    def detect(self, running: bool) -> None:
+        """Start or end the search for hangs."""
+        if running and not self._detecting:
+            self._detecting = self._tasks.spawn(self._detect())
+        elif not running and self._detecting:
+            self._detecting.cancel()
+        if not running:
+            self._consult(self.detector.sum_up)
+
+    async def hand_over(self) -> bool:
+        """Replace the links that would stop with this process. The dialer must give other ones by now."""
+        deadline = time.monotonic() + timeouts.HAND_OVER + len(self.connections) / 10
+        while tied := [connection for connection in self.connections if connection.stops_with_us]:
+            if time.monotonic() > deadline:
+                return False
+            for connection in tied:
+                connection.session.relink(time.monotonic())
+                connection.act()
+            await asyncio.sleep(0.05)
+        return True
+
+    def suspend(self, suspended: bool) -> None:
+        for connection in self.connections:
+            (connection.session.suspend if suspended else connection.session.resume)(time.monotonic())
+            connection.act()
+
+    async def close(self, save: Callable[[], object] = lambda: None) -> None:
+        """Take the last output, store the state, and only then let the agents go: until then they are the record."""
+        while any(connection.session.awaits_output(time.monotonic()) for connection in self.connections):
+            self._bypass_hung_disk()
+            await asyncio.sleep(0.002)
+        await self._journal.stored()
+        save()
+        await self._saved()
+        await asyncio.gather(*(connection.release() for connection in self.connections))
+        self._tasks.cancel()
+
+    def abandon(self) -> None:
+        """Drop every link without a word."""
+        for connection in self.connections:
+            connection.abandon()
+        self._tasks.cancel()
+
+    def _connection(self, node: int) -> Connection:
+        session = Session(self._plan, node, self._network, self._epoch, self._create, time.monotonic())
+        python = self._plan.python(session.placement.host)
+        return Connection(session, python, self._owner.dial, self._tasks, self._hear, self._journal.debug)
+
+    async def _saved(self) -> None:
+        """A later server must know of every host that may have an agent, and use higher epochs."""
+        if not self._plan.launch.attached:
+            await self._journal.saved()
+
+    async def _open(self, previous: "AttemptScope | None") -> None:
+        if previous:
+            try:
+                await previous.close()
+            finally:
+                previous.abandon()
+        await self._saved()
+        stored = await self._journal.open_logs(self._plan.attempt, recover=not self._create)
+        for node, connection in enumerate(self.connections):
+            connection.start(stored.get(node, 0))
+
+    def _hear(self, event: e.NodeEvent) -> None:
+        connection, message = self.connections[event.node], event.message if isinstance(event, e.Heard) else None
+        if isinstance(message, m.Output):
+            self._take_output(event.node, connection, message)
+            return
+        if message is not None:
+            self._consult(partial(self.detector.hear, event.node, message))
+        if isinstance(message, m.Beat):
+            self._owner.samples.hear(event.node, message.usage)
+        elif isinstance(message, m.Want) and connection.session.agent < Agent.EMPTY:
+            self._tasks.spawn(self._supply(connection, message))
+        elif message is None or isinstance(message, _FACTS):
+            self._owner.step(event)
+        if isinstance(message, m.Stopping | m.ProbeFailed) and message.traceback:
+            self._journal.debug(f"{connection.placement.host.name}: fault in orch\n{message.traceback}")
+
+    async def _supply(self, connection: Connection, want: m.Want) -> None:
+        connection.send(m.Blobs(want.request, await self._journal.read_snapshot(want.pieces)))
+
+    def _take_output(self, node: int, connection: Connection, chunk: m.Output) -> None:
+        """The node gets credit once the chunk is stored, so that a new server can ask for all that is not."""
+        terminal = self._owner.terminal
+
+        def credit() -> None:
+            if terminal:
+                terminal.wait_for_room()
+            call_on(self._loop, partial(connection.credit, chunk.seq))
+
+        if terminal:
+            terminal.show(chunk.rank, connection.placement.host.name, chunk.stream, chunk.data)
+        self._journal.output(node, chunk, credit)
+
+    def _bypass_hung_disk(self) -> None:
+        terminal = self._owner.terminal
+        if self._journal.output_is_stuck and not (terminal and terminal.is_slow):
+            for connection in self.connections:
+                connection.credit(connection.session.received)
+
+    async def _detect(self) -> None:
+        # After an adoption, a node that has not been heard yet would seem to have no ranks that could explain anything.
+        while any(connection.session.is_awaited for connection in self.connections):
+            await asyncio.sleep(timeouts.TICK)
+        while True:
+            try:
+                await self.detector.run()
+            except Exception as error:
+                self._detector_failed(error)
+            await asyncio.sleep(_RETRY_DETECTOR)
+
+    def _consult(self, call: Callable[[], object]) -> None:
+        try:
+            call()
+        except Exception as error:
+            self._detector_failed(error)
+
+    def _detector_failed(self, error: Exception) -> None:
+        """The job does not need the detector in order to run, so it goes on."""
+        fault, first = debuglog.fault(error), not self._detector_faults
+        if fault not in self._detector_faults:
+            self._detector_faults.add(fault)
+            self._journal.debug(fault)
+        if first:
+            advice = f"please report it with the output of `orch debug {self._plan.launch.id}`"
+            self._owner.warn("unmonitored", f"hang detection met a fault in orch, and may miss a hang; {advice}", None)
