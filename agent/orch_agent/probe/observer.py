@@ -25,6 +25,7 @@ class Observer:
         self.activity: Activity = ""
         self.snapshot: Snapshot | None = None
         self.sampler: arrivals.Sampler | None = None
+        self._outsider = False  # it has been seen in a world that is not the job's
         self._c10d = c10d
         self._native = sys.modules.get("torch._C._distributed_c10d")
         self._torch = [int(part) for part in sys.modules["torch.version"].__version__.split(".")[:2]]
@@ -48,8 +49,8 @@ class Observer:
             member = (self._c10d.get_rank(), self._c10d.get_world_size()) == (rank, world)
             if member != self.member:  # what is known of an earlier world does not hold for this one
                 self._groups, self._missed, self._trace = groups.Groups(self._c10d), set(), None
-            self.member = member
-        elif not self.member and not self._groups.channels and (exiting or self._has_joined()):
+            self.member, self._outsider = member, not member
+        elif not self.member and not self._outsider and (exiting or self._has_joined()):
             # A script can open and close its groups between two looks.
             existing = (name for name, recorder in RECORDERS.items() if recorder.exists(self._native))
             self._missed = {name for name in existing if self._read(name, "status")}
@@ -117,7 +118,7 @@ class Observer:
 
     def survey(self, window: int, now: float) -> dict[str, object] | None:
         """The arrivals, unless `sampler` has first to watch for them."""
-        backends = {name for name in self._backends() if self.member and self._sight_of(name) == "full"}
+        backends = {name for name in self._backends() if self.member and self._visibility_of(name) == "full"}
         if any(RECORDERS[name].queries_device for name in backends):
             self.sampler = self.sampler or arrivals.Sampler(window, now)
             return None
@@ -136,7 +137,7 @@ class Observer:
     def _backends(self) -> set[str]:
         return {channel.backend for channel in self._groups.channels.values()} | self._missed
 
-    def _sight_of(self, backend: str) -> Visibility:
+    def _visibility_of(self, backend: str) -> Visibility:
         if backend != "gloo" and self._graphs.seen:
             return "graphs"
         return "no_recorder" if backend in self._broken else groups.visibility(backend, self._native)
@@ -147,7 +148,8 @@ class Observer:
             return "other_world" if any(len(channel.members) > 1 for channel in channels) else "stacks"
         used = sorted({c.backend for c in channels if c.issued or c.backend not in RECORDERS}, reverse=True)
         return next(
-            (visibility for visibility in map(self._sight_of, used or self._backends()) if visibility != "full"), "full"
+            (visibility for visibility in map(self._visibility_of, used or self._backends()) if visibility != "full"),
+            "full",
         )
 
     def _read(self, backend: str, method: str) -> Any:
@@ -180,7 +182,7 @@ class Observer:
         self._status, self._counts = status, counts
 
     def _take_trace(self, may_query_device: bool) -> snapshot.Trace:
-        visible = {name for name in self._backends() if self.member and self._sight_of(name) == "full"}
+        visible = {name for name in self._backends() if self.member and self._visibility_of(name) == "full"}
         channels = [channel for channel in self._groups.channels.values() if channel.backend in visible]
         allowed = {name for name in visible if may_query_device or not RECORDERS[name].queries_device}
         entries = {backend: self._read(backend, "dump") or [] for backend in allowed}

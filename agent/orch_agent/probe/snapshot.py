@@ -83,7 +83,9 @@ def trace(reading: Reading) -> Trace:
             own, issued = [], None if channel.closed else channel.issued
         members = list(channel.members)
         transfers: Counter[tuple[str, int]] = Counter()
-        for record in own if issued is not None and members else ():
+        if not members:  # it was missed, and only of the default group is it known who compares with whom
+            own = [record for record in own if channel.name == "0" and record.call["seq"]]
+        for record in own if issued is not None else ():
             call = record.call
             call["group"] = channel.key
             if call["peer"] >= 0:
