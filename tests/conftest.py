@@ -1,3 +1,4 @@
+import inspect
 import os
 import shutil
 from contextlib import ExitStack
@@ -20,6 +21,23 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"in CI a skip is a failure: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    from lab.bench import Bench
+
+    return Bench(tmp_path, monkeypatch)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test that is a coroutine runs on its bench's event loop."""
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    arguments["bench"].run(pyfuncitem.obj(**arguments))
+    return True
 
 
 @pytest.fixture

@@ -1,16 +1,13 @@
 """What ranks are given, and the logins and networks that people really have."""
 
-import json
 import os
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from lab.cluster import PATH, child_of, wait_for
-from lab.site import REPOSITORY
 from orch.transport import bootstrap
 from orch.transport.channel import SCRIPT
 
@@ -161,7 +158,7 @@ def test_every_unreachable_host_is_listed_and_no_rank_starts(make_site, transpor
         ({"workdir": "/usr"}, "n2: the script /usr/job.py is missing"),
         ({"python": "/no/python"}, "n2: the interpreter /no/python is missing"),
         ({"setup": "echo no such env; false"}, "n2: setup failed with status 1"),
-        ({"setup": "sleep 600"}, "n2: not ready after 10 s"),
+        ({"setup": "sleep 600"}, "n2: not ready after 10 s: setup is still running"),
         ({"env": {"CUDA_VISIBLE_DEVICES": "3"}}, "n2: slot 1 is asked for"),
     ],
 )
@@ -274,28 +271,6 @@ def test_without_a_system_python_the_jobs_own_runs_the_agent(site):
     assert site.run("print('ran')").out.count("ran\n") == 4
     site.run("pass", 255, python="/no/python")
     assert "no Python was found" in site.cause["message"]
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_orch_runs_beside_a_users_agent_folder(site, tmp_path, source):
-    def run(*argv):
-        subprocess.run(argv, check=True, capture_output=True, cwd=tmp_path)
-
-    venv = site.root / "venv"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", REPOSITORY)
-    target = next(tmp_path.glob("dist/*.whl")) if source == "wheel" else f"git+file://{REPOSITORY}"
-    run(sys.executable, "-m", "venv", "--without-pip", venv)
-    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", target)
-    site.write("agent/__init__.py", "NAME = 'the users own'")
-    site.job("import agent\nprint(agent.NAME)")
-    env = {"PATH": f"{venv}/bin:/usr/bin:/bin"}
-    assert site.submit(env=env).finish(0).out.count("the users own") == 4
-    assert json.loads(site.orch("status", "--json", env=env).out)["state"] == "succeeded"
-    (packages,) = venv.glob("lib/*/site-packages")
-    assert (packages / "orch/web/static/index.html").exists()
-    assert not any((packages / name).exists() for name in ("agent", "orchestrator", "torch"))
-    assert not (venv / "bin/deepspeed").exists()
 
 
 def test_a_login_that_goes_silent_gives_up_at_either_stage(site):

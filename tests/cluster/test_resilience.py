@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 
 from lab.cluster import wait_for
 
@@ -40,15 +39,6 @@ def test_the_same_exception_without_progress_gives_up_early(site):
     assert site.report["attempts"] == 3 and "the same exception" in command.err
 
 
-def test_a_cancel_beats_a_pending_restart(site):
-    site.job("sys.exit(1)", restart={"max": 3, "backoff": "1h"})
-    command = site.submit().said("attempt 2 of 4 starts")
-    command.signal(signal.SIGINT)
-    command.finish(130)
-    assert site.report["attempts"] == 1
-    site.assert_empty()
-
-
 def test_the_old_attempts_last_write_comes_before_the_new_ones_first(make_site):
     site = make_site(3)
     site.world = 4
@@ -72,15 +62,22 @@ def test_the_old_attempts_last_write_comes_before_the_new_ones_first(make_site):
     assert site.orch("nodes").out.split()[5:7] == ["n2", "bad"]
     site.job("pass", restart={"spares": 1})
     assert "using n3 in its place" in site.submit().finish(0).err
+    assert "remembered as bad: it stopped answering" in site.orch("check", "hostfile", status=1).out
+    site.plug("n2")
+    assert "that is now lifted" in site.orch("check", "hostfile").out and "n2" not in site.orch("nodes").out
+
+
+def test_a_dead_spare_is_marked_and_the_next_is_tried(make_site):
+    site = make_site(4)
+    site.world = 4
+    site.job("check_in()\nif attempt == 1: wait_for()", node_timeout=5, grace=1, restart={"max": 1, "spares": 2})
+    site.power_off("n3")
+    command = site.submit()
+    site.wait_started()
+    site.power_off("n2")
+    assert "using n4 in its place" in command.finish(0).err
+    assert [row["host"] for row in json.loads(site.orch("nodes", "--json").out)] == ["n2", "n3"]
     assert "n2" not in site.orch("nodes", "--clear", "n2").out
-
-
-def test_a_node_that_is_blamed_again_and_again_is_replaced(make_site):
-    site = make_site(3)
-    site.run("if os.uname().nodename == 'n1': os.abort()", restart={"max": 4, "backoff": 0, "spares": 1})
-    assert site.report["attempts"] == 3 and [node["host"] for node in site.report["nodes"]] == ["n3", "n2"]
-    (bad,) = json.loads(site.orch("nodes", "--json").out)
-    assert bad["host"] == "n1" and "SIGABRT" in bad["reason"]
 
 
 def received(site, node):

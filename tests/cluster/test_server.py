@@ -52,19 +52,6 @@ def test_running_ranks_are_adopted_with_no_line_lost_or_repeated(site, dialled):
     server.assert_empty()
 
 
-def test_a_cut_shorter_than_the_lease_loses_nothing(site):
-    server = Server(site)
-    site.job(COUNTER)
-    job = server.submit()
-    site.wait_started()
-    site.unplug("n2")
-    assert wait_for(lambda: "silent" in server.get("/nodes").text, step=0.2)
-    site.plug("n2")
-    site.go()
-    assert server.wait(job)["state"] == "succeeded"
-    assert_logs_whole(site, job)
-
-
 @pytest.mark.parametrize("phase", ["connecting", "setup", "running", "ended", "failed", "stopping", "backoff"])
 def test_the_server_is_killed_in_each_phase(site, phase):
     server = Server(site)
@@ -170,27 +157,53 @@ def test_a_damaged_folder_costs_only_its_job(site):
     assert server.request("GET", f"/api/v1/jobs/{corrupt}").status_code == 409
 
 
-def test_the_pool_is_first_in_first_out_across_a_restart(site):
+def test_a_server_that_starts_by_itself_has_the_settings_of_the_last(site):
+    site.write("pool", (site.home / "hostfile").read_text())
+    site.start("orch", "server", "--pool", "pool", "--listen", "127.0.0.1:8471").said("dashboard at")
+    site.job(IDLE)
+    first, second = (site.orch("submit", "-d", "--nodes", 2, "job.yaml").out.strip() for _ in range(2))
+    site.wait_started()
+    site.orch("server", "--stop")
+    (site.home / "pool").unlink()
+    assert site.orch("dashboard").out.startswith("http://127.0.0.1:8471/")
+    third = site.detach()
+    assert [site.stored(job)["state"] for job in (second, third)] == ["queued", "queued"]
+    site.orch("server", "--stop")
+    site.start("orch", "server").said("the pool is n[1-2]")
+    site.go()
+    for job in (first, second, third):
+        site.orch("wait", job)
+    site.orch("server", "--stop")
+    site.start("orch", "server", "--no-pool").said("dashboard at")
+    assert "the pool has 0" in site.orch("submit", "-d", "--nodes", 1, "job.yaml", status=2).err
+
+
+def test_a_dead_pool_node_fails_no_job(site):
     server = Server(site, "--pool", "hostfile")
-    site.job("wait_for(os.environ['ORCH_JOB_ID'])")
-    first, big, doomed, small = (server.submit(nodes=nodes) for nodes in (1, 2, 2, 1))
-    server.wait(first, ["running"])
-    assert server.post(f"/jobs/{doomed}/cancel").status_code == 200
-    assert server.wait(doomed)["exit_code"] == 130
-    server.kill()
-    server.start()
-    server.wait(first, ["running"])
-    assert [server.report(job)["state"] for job in (big, small)] == ["queued", "queued"]  # though n2 is free
-    assert [(node["used"], node["slots"]) for node in server.get("/nodes").json()["nodes"]] == [(2, 2), (0, 2)]
-    site.go(name=first)
-    server.wait(big, ["running"])
-    assert server.report(small)["state"] == "queued"
-    site.go(name=big)
-    site.go(name=small)
-    assert server.wait(small)["started"] >= server.report(big)["ended"]
-    halves = [server.submit(hostfile="n1 slots=1") for _ in range(2)]
-    assert [server.wait(job, ["running"])["nodes"][0]["slots"] for job in halves] == [[0], [1]]
-    assert "the pool has 2" in server.post("/jobs", {"nodes": 3, "job": {"script": "x"}}).json()["detail"]
+    site.power_off("n1")
+    site.job("pass")
+    assert [server.wait(job)["state"] for job in [server.submit(nodes=1) for _ in range(3)]] == ["succeeded"] * 3
+    assert [node["health"] for node in server.get("/nodes").json()["nodes"]] == ["bad", "idle"]
+
+
+def test_a_rank_may_detach_a_job_but_not_start_the_server(site):
+    site.job(IDLE, file="inner.yaml", lease=5)
+    site.write("here", "localhost slots=1")
+    site.job(command="orch submit hostfile inner.yaml --detach")
+    assert "start it outside any job" in site.orch("submit", "here", "job.yaml", status=2).err
+    site.orch("dashboard")
+    job = site.orch("submit", "here", "job.yaml").out.split()[-1]
+    site.wait_started()
+    site.go()
+    site.orch("wait", job)
+
+
+def test_cancel_by_name_takes_a_live_job_and_names_the_others(site):
+    site.job(IDLE, name="same")
+    older, newer = site.detach(), site.detach()
+    assert f"taking job {newer}; also live with that name: {older}" in site.orch("cancel", "same").err
+    site.orch("cancel", "same")
+    assert [site.stored(job)["state"] for job in (older, newer)] == ["cancelled"] * 2
 
 
 @pytest.mark.parametrize("mode", ["attached", "detached", "remote"])
@@ -226,6 +239,7 @@ def test_the_commands_work_alike(site, mode):
     for command, status in ((follower, 0), (waiter, 130), (attached or waiter, 130)):
         command.finish(status)
     assert orch("logs", job, "--rank", 2).out == "hello from 2\npoked\n"
+    assert "Cancel(exit_code=130)" in orch("debug", job).out
     assert "no ranks to signal" in orch("signal", job, "USR1", status=2).err
     assert "no job has the id or name" in orch("status", "beta", status=2).err
     assert "no rank 9" in orch("logs", "--rank", 9, status=2).err

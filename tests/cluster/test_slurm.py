@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from lab.cluster import wait_for
+from lab.cluster import PATH, wait_for
 
 CONFIG = """\
 ClusterName=lab
@@ -48,9 +48,11 @@ class Slurm:
     def run(self, script):
         return self.site.shell("head", script, self.env)
 
-    def submit(self):
-        self.site.write("job.sbatch", "#!/bin/sh\nexec orch submit --slurm job.yaml --report report.json\n")
-        self.job = self.run("sbatch --parsable -N2 --gres=gpu:2 -o job.out job.sbatch").strip()
+    def submit(self, flags="--gres=gpu:2"):
+        self.site.write(
+            "job.sbatch", f"#!/bin/sh\nexport PATH={PATH}\nexec orch submit --slurm job.yaml --report report.json\n"
+        )
+        self.job = self.run(f"sbatch --parsable -N2 {flags} -o job.out job.sbatch").strip()
 
     def finish(self):
         assert wait_for(lambda: not self.run(f"squeue -h -j {self.job}"), 90, 0.3), self.output
@@ -88,6 +90,23 @@ def test_success_with_the_allocations_devices_and_the_preemption_signal(site, sl
     assert slurm.output.count("pre-empted") == 8 and slurm.output.count("x" * 300_000 + "\n") == 4
     devices = [record["env"]["CUDA_VISIBLE_DEVICES"] for _, record in sorted(site.records().items())]
     assert devices == ["0,1", "0,1", "1,2", "1,2"]
+
+
+def test_the_ways_to_ask_for_gpus_and_an_empty_environment(site, slurm):
+    site.job("print(os.environ['CUDA_VISIBLE_DEVICES'])")
+    for flags, ranks in (
+        ("--ntasks-per-node=2 --gpus-per-task=1", 4),
+        ("--gpus=4", 4),
+        ("--gpus-per-node=3", 6),
+        ("--gres=gpu:1 --export=NONE", 2),
+        ("--ntasks-per-node=2", 4),
+    ):
+        slurm.submit(flags)
+        assert "JobState=COMPLETED" in slurm.finish(), (flags, slurm.output)
+        assert site.report["world_size"] == ranks, flags
+        for node in site.report["nodes"]:
+            devices = ",".join(map(str, range(len(node["ranks"]))))
+            assert slurm.output.count(f"{node['host']}] {devices}\n") == len(node["ranks"]), (flags, slurm.output)
 
 
 def test_a_crash(site, slurm):

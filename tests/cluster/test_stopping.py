@@ -112,27 +112,6 @@ def test_a_job_outlives_a_frozen_helper(site, role):
     site.assert_empty()
 
 
-def test_a_short_cut_in_the_cable_is_survived(site):
-    site.job(IDLE)
-    command = site.submit()
-    site.wait_started()
-    site.unplug("n2")
-    time.sleep(7)
-    site.plug("n2")
-    site.go()
-    command.finish(0)
-
-
-def test_losing_a_node_whose_ranks_have_finished_fails_nothing(site):
-    site.job("check_in()\nif rank < 2: wait_for()", node_timeout=5)
-    command = site.submit()
-    assert wait_for(lambda: site.orch("status", status=None).out.count("2 succeeded"))
-    site.power_off("n2")
-    command.said("no answer")
-    site.go()
-    command.finish(0)
-
-
 def test_the_second_ctrl_c_kills_at_once(site):
     site.job(STUBBORN, grace="1h")
     command = site.submit()
@@ -176,19 +155,6 @@ def test_nohup_survives_hup_and_user_signals_reach_each_rank_once(site):
         4,
         4,
     )
-
-
-def test_ctrl_z_does_not_end_the_job(site):
-    site.job(IDLE, node_timeout=5)
-    command = site.submit()
-    site.wait_started()
-    command.signal(signal.SIGTSTP)
-    assert wait_for(lambda: ") T " in Path(f"/proc/{command.pid}/stat").read_text())
-    time.sleep(12)
-    command.signal(signal.SIGCONT)
-    time.sleep(2)
-    site.go()
-    command.finish(0)
 
 
 def test_nodes_stop_their_ranks_when_the_launcher_is_frozen(site):

@@ -135,6 +135,16 @@ class Cluster:
     def plug(self, node):
         self._ip("head", f"link set {node} master switch")
 
+    def go_offline(self, offline=True):
+        """Cut the head off silently. The nodes still reach each other."""
+        chain = "add chain ip wall in { type filter hook input priority 0; }; add rule ip wall in iifname switch drop"
+        self.shell("head", f"nft 'add table ip wall; {chain if offline else 'delete table ip wall'}'")
+
+    def throttle(self, host, rate=None):
+        """Limit what `host` sends, as in 2mbit. Without a rate, lift the limit."""
+        queue = f"tbf rate {rate} burst 16k latency 200ms" if rate else "pfifo"
+        self.shell(host, f"tc qdisc replace dev {'switch' if host == 'head' else 'eth0'} root {queue}")
+
     def power_off(self, node):
         self.unplug(node)
         self.kill(self._first(node))

@@ -36,7 +36,7 @@ def in_network(site, work):
 
 
 class Server:
-    def __init__(self, site, *flags, dialled=False, env=None):
+    def __init__(self, site, *flags, dialled=False, env=None, agents_env=None):
         self.env = {"ORCH_TOKEN": CONTROL, "ORCH_READ_TOKEN": READ, **(env or {})}
         self.site = site
         self.flags = [*flags, *(["--listen", "0.0.0.0:8470", "--insecure"] if dialled else [])]
@@ -46,7 +46,8 @@ class Server:
             os.remove(site.home / ".ssh/authorized_keys")  # so that ssh cannot stand in
             token = site.orch("token", "--agent").out.strip()
             dial = ["orch", "agent", "--server", "http://head:8470"]
-            for agent in [site.start(*dial, host=node, env={"ORCH_TOKEN": token}) for node in site.nodes]:
+            own = {"ORCH_TOKEN": token, **(agents_env or {})}
+            for agent in [site.start(*dial, host=node, env=own) for node in site.nodes]:
                 agent.said("connected as")
 
     def start(self):
@@ -79,6 +80,6 @@ class Server:
         assert wait_for(lambda: self.report(job)["state"] in states, 120, 0.05), (self.report(job), self.command.err)
         return self.report(job)
 
-    def assert_empty(self):
-        self.site.assert_empty(ignore=["orch server", "orch agent"], seconds=30)
+    def assert_empty(self, ignore=()):
+        self.site.assert_empty(ignore=["orch server", "orch agent", *ignore], seconds=30)
         assert "Traceback" not in self.command.err, self.command.err

@@ -6,6 +6,7 @@ from pathlib import Path
 from orch.concurrency.tasks import Tasks
 from orch.inputs import hostfile
 from orch.machines.pool import Request
+from orch.model import timeouts
 from orch.model.spec import JobSpec, Notify
 from orch.runtime import sockets
 from orch.runtime.service import Service
@@ -21,12 +22,12 @@ async def nowhere(host, python):
 
 class Inert(Service):
     async def submit(self, spec, request, environ, folder):
-        return await super().submit(
-            spec.model_copy(update={"notify": Notify(), "sync": False}), request, environ, folder
-        )
+        harmless = spec.model_copy(update={"notify": Notify(), "sync": False, "start_timeout": 0.1})
+        return await super().submit(harmless, request, environ, folder)
 
 
 async def main():
+    timeouts.RECHECK = 0.1  # so that no job waits long for the pool, whose nodes never answer
     home = Home(Path("inert"))
     home.create()
     service = Inert(Store(home), hostfile.parse("a slots=2\nb slots=2", "pool").hosts, print, dial=nowhere)

@@ -58,3 +58,9 @@ def test_frames_survive_any_split(sent, step):
 def test_a_newer_peers_extra_field_is_passed_over():
     header = b'["Credit",{"seq":3,"later":1}]'
     assert wire.Decoder().feed(wire.PREFIX.pack(len(header), 0) + header) == [messages.Credit(3)]
+
+
+def test_a_newer_peers_unknown_message_and_a_sign_of_life_are_passed_over():
+    header = b'["Later",{"seq":3}]'
+    data = wire.PREFIX.pack(len(header), 2) + header + b"xx" + wire.PREFIX.pack(0, 0) + wire.encode(messages.Credit(4))
+    assert wire.Decoder().feed(data) == [messages.Credit(4)]

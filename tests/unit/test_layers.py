@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 from lab.site import REPOSITORY
@@ -32,10 +33,12 @@ def imports(root, folder):
         package = ".".join(path.relative_to(REPOSITORY / root).parts[:-1])
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name.split(".")) for alias in node.names)
+                yield from ((path.relative_to(REPOSITORY / root), alias.name.split(".")) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 module = resolve_name("." * node.level + (node.module or ""), package)
-                yield from ((path.name, f"{module}.{alias.name}".split(".")) for alias in node.names)
+                yield from (
+                    (path.relative_to(REPOSITORY / root), f"{module}.{alias.name}".split(".")) for alias in node.names
+                )
 
 
 def test_layers_import_downwards():
@@ -43,6 +46,20 @@ def test_layers_import_downwards():
         for file, name in imports("orchestrator", f"orch/{layer}"):
             assert name[0] not in ("torch", "deepspeed"), file
             assert name[0] != "orch" or name[1] in {layer, "__version__", *allowed}, (layer, file, name)
+
+
+def test_no_import_runs_in_a_circle():
+    for root, package in (("orchestrator", "orch"), ("agent", "orch_agent")):
+        paths = (REPOSITORY / root / package).rglob("*.py")
+        graph = {path.relative_to(REPOSITORY / root).with_suffix("").parts: set() for path in paths}
+        for file, name in imports(root, package):
+            graph[file.with_suffix("").parts] |= {tuple(name[:end]) for end in range(len(name) + 1)} & graph.keys()
+        assert len(list(TopologicalSorter(graph).static_order())) > 40  # it raises on a circle
+
+
+def test_every_task_has_an_owner():
+    for path in (REPOSITORY / "orchestrator").rglob("*.py"):
+        assert "asyncio.create_task" not in path.read_text() or path.name == "tasks.py", path
 
 
 def test_the_core_has_no_io_and_no_clock():

@@ -32,6 +32,16 @@ def test_another_rank_interrupts_a_progress_bar_on_a_line_of_its_own():
     assert shown == b"\r0>1%\r0>2%\n1>dos\r\n\r0>3%\n"
 
 
+def test_unfinished_lines_of_all_ranks_share_one_bound_and_lose_nothing():
+    prefixer, written, shown = Prefixer(most_held=1000), 0, b""
+    for step in range(2000):
+        shown += prefixer.feed(step % 50, b"%d>" % (step % 50), b"x" * 30)
+        written += 30
+        assert written - shown.count(b"x") <= 1000
+    lines = (shown + prefixer.finish()).splitlines()
+    assert all(sum(line.count(b"x") for line in lines if line.startswith(b"%d>" % rank)) == 1200 for rank in range(50))
+
+
 def test_a_new_writer_cuts_off_what_was_never_indexed(tmp_path):
     writer = logs.LogWriter(tmp_path, 10**6)
     writer.write(0, Output(1, 0, 1, b"one\n"))

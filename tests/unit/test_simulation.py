@@ -9,11 +9,11 @@ from collections import Counter
 from orch.inputs import hostfile
 from orch.machines import events as e
 from orch.machines import report
-from orch.machines.attempt import NEVER
 from orch.machines.job import Job
 from orch.model.cause import Cause
 from orch.model.launch import Launch
 from orch.model.spec import JobSpec
+from orch.model.timeouts import NEVER
 from orch_agent.protocol import messages as m
 
 LEASE, GRACE = 10, 4
@@ -28,7 +28,8 @@ class Node:
         self.ends = {}
         self.stopped = False
         self.reachable = not world.chance(0.02)
-        first = e.Connected(self.attempt, index) if self.reachable else e.Unreachable(self.attempt, index, "refused")
+        refused = e.Unreachable(self.attempt, index, plan.placements[index].host.name, "refused")
+        first = e.Connected(self.attempt, index) if self.reachable else refused
         world.deliver(first, world.now, reliable=True)
         if self.cut_at != NEVER:
             world.deliver(e.Lost(self.attempt, index, "silent", self.cut_at + LEASE, 2), self.cut_at + LEASE)
@@ -115,6 +116,9 @@ class World:
                 assert not self.cancelled, "a restart after a cancel"
                 plan = command.plan
                 self.attempts[plan.attempt] = [Node(self, plan, index) for index in range(len(plan.placements))]
+            elif isinstance(command, e.Replace):
+                plan = self.job.attempt.plan
+                self.attempts[plan.attempt][command.node] = Node(self, plan, command.node)
             elif isinstance(command, e.Send):
                 self.attempts[max(self.attempts)][command.node].obey(command.message)
 

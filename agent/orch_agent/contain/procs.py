@@ -86,8 +86,12 @@ def catches(pid: int, number: int) -> bool:
 
 
 def expects(pid: int, number: int) -> bool:
-    """It has a handler for the signal, or blocks it in order to wait for it."""
-    return catches(pid, number) or _in_mask(pid, b"SigBlk", number)
+    """It has a handler for the signal, or is in sigwait. That it blocks one says little, since a mask is inherited."""
+    return catches(pid, number) or b"sigtimedwait" in read_file(f"/proc/{pid}/wchan")
+
+
+def blocks(pid: int, number: int) -> bool:
+    return _in_mask(pid, b"SigBlk", number)
 
 
 def _in_mask(pid: int, name: bytes, number: int) -> bool:

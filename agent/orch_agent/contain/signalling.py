@@ -40,7 +40,8 @@ def _is_wrapper(process: Process, below: list[Process], probed: int, number: int
     if probed in expecting and not _is_python(process):
         return True
     # Any other program would die of a signal that only something below it is ready for.
-    return bool(expecting) and number not in _STOPS and not procs.expects(process.pid, number)
+    prepared = procs.expects(process.pid, number) or procs.blocks(process.pid, number)
+    return bool(expecting) and number not in _STOPS and not prepared
 
 
 def principals(

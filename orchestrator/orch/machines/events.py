@@ -35,6 +35,7 @@ class Heard(NodeEvent):
 class Unreachable(NodeEvent):
     """The first login failed."""
 
+    host: str  # a spare may have taken the node's place since
     reason: str
 
 

@@ -102,7 +102,7 @@ class Job:
             if self._is_from_scheduler(event):
                 why = f"cancelled by {self.launch.scheduler} (scancel, time limit or pre-emption)"
                 self._end_early(Cause("cancelled", 143, why), now)
-            elif isinstance(event, Unreachable) and attempt.could_start and not attempt.nodes[event.node].connected:
+            elif isinstance(event, Unreachable):
                 self._pass_over(event, now)
             elif isinstance(event, NodeEvent):
                 attempt.handle(event, now)
@@ -162,8 +162,11 @@ class Job:
 
     def _pass_over(self, event: Unreachable, now: float) -> None:
         """No rank has started, so a spare can step in without a restart."""
-        host, spares = self.attempt.nodes[event.node].placement.host, list(self.spares)
-        spare = restart.take_spare(host, spares)
+        node, spares = self.attempt.nodes[event.node], list(self.spares)
+        host = node.placement.host
+        if host.name != event.host or node.connected or node.cleanup:
+            return
+        spare = restart.take_spare(host, spares) if self.attempt.could_start else None
         if spare or host.name not in {active.name for active in self.launch.active}:
             self._passed_over[host.name] = event.reason
         if spare:

@@ -211,7 +211,7 @@ class Session:
     def dial_failed(self, reason: str, now: float) -> None:
         self._next_dial = now + 0.3 + (self._node * 0.618 + now) % 0.7  # spread out, for the sake of a shared gateway
         if self.stage == Stage.FIRST_LOGIN:
-            self._out.append(Unreachable(self._plan.attempt, self._node, reason))
+            self._out.append(Unreachable(self._plan.attempt, self._node, self.placement.host.name, reason))
 
     def arrived(self, link: int, messages: list[m.Message], mid_frame: bool, now: float) -> None:
         """Bytes came, which completed these messages and perhaps began another."""
