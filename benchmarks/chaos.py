@@ -23,6 +23,7 @@ def play(seeds):
             cause = played.report and played.report["cause"]
             ending = cause["kind"] if cause else "success" if played.report else "launcher killed"
             tally.update([f"ended in {ending}", f"rounds where {len(played.struck)} faults landed"])
+            tally["rounds with shared ssh connections"] += bool(played.sharing)
             tally.update(key for phase, fault, _ in played.struck for key in (f"fault {fault}", f"phase {phase}"))
     return tally
 

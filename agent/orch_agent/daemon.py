@@ -90,7 +90,7 @@ class Agent:
             self._expire()
         self._loop.dispatch(ready)
         if self._uplink.bytes_heard > heard_before:
-            self._lease.hear_bytes(self._now)
+            self._lease.hear_bytes(self._now, self._launcher.syncing)
         if self._guardian_knows != self._lease.end:
             with suppress(OSError):
                 self._guardian.send(struct.pack("d", self._lease.end))
@@ -224,7 +224,8 @@ class Agent:
             wrote, self._reported_bytes = self._ranks.bytes_read > self._reported_bytes, self._ranks.bytes_read
             importing, self._probe_server.importing = self._probe_server.importing, False
             lease = self._lease.end - self._now
-            self._uplink.send(m.Beat(self._now, time.time(), pulses, usage, wrote, lease, importing))
+            held_back = self._ranks.paused and not wrote
+            self._uplink.send(m.Beat(self._now, time.time(), pulses, usage, wrote, lease, importing, held_back))
 
     def _send_output(self) -> None:
         backlog = self._ranks.backlog

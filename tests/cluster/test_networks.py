@@ -1,6 +1,7 @@
 """Links that are slow, and a head that has none."""
 
 import os
+import time
 
 import pytest
 
@@ -20,6 +21,20 @@ def test_a_burst_of_output_over_a_slow_link_is_late_but_whole(site):
     command = site.run("for n in range(12_000 * last): print(f'{n:099}')", node_timeout=5, grace=1)
     assert [int(line.split()[-1]) for line in command.out.splitlines()] == list(range(12_000))
     assert [node["cleanup"] for node in site.report["nodes"]] == ["confirmed"] * 2
+
+
+def test_ranks_that_wait_for_a_slow_link_have_not_stalled(site):
+    site.hostfile({"n1": 8})
+    site.throttle("n1", "300kbit")
+    site.job(
+        "check_in()\nwhile not os.path.exists('go'): os.write(1, (b'x' * 99 + b'\\n') * 2000)", hang={"kill_after": 3}
+    )
+    command = site.submit()
+    site.wait_started()
+    time.sleep(12)
+    site.throttle("n1")
+    site.go()
+    command.finish(0)
 
 
 def test_a_failure_is_heard_through_a_flood_on_a_slow_link(site):

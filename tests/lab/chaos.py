@@ -12,12 +12,16 @@ from pathlib import Path
 
 from .cluster import wait_for
 from .server import FINISHED, Server
+from .site import Mount
 
-LEASE, GRACE, BOUND = 5, 1, 75
+GRACE, BOUND = 1, 60
+LEASE, LONG_LEASE = 5, 20  # the latter leaves a busy machine the time to start a server
+SHARED = ["ControlMaster=auto", "ControlPath=/run/master-%h"]
 
 ROLES = ["rank", "agent", "guardian", "link", "sshd", "coordinator"]
 FAULTS = [f"{verb} {role}" for verb in ("kill", "freeze") for role in ROLES] + ["pull cable", "flood logs", "fill disk"]
-HARMLESS = {"freeze guardian", "flood logs", "fill disk"}
+FAULTS += ["slow link", "hang disk", "unplug head", "restart server"]
+HARMLESS = {"freeze guardian", "flood logs", "fill disk", "slow link", "hang disk", "restart server"}
 HARMLESS_ONCE_RUNNING = {"freeze link"}
 PHASES = ["launch", "running", "stopping"]
 
@@ -45,6 +49,7 @@ class Arena:
     def __init__(self, site):
         self.site = site
         site.shell("head", "mount -t tmpfs -o size=24m tmpfs /mnt")
+        self.mount = Mount(site, "/mnt")  # the same disk, by a way that can hang
         site.hostfile({"n1": 1, "n3": 1}, "bystanders")
         # Its interpreter's name is in the command line of its ranks, agents and links, the later ones too.
         (site.home / "bystander-python").symlink_to(sys.executable)
@@ -88,6 +93,14 @@ class Round:
         self.restarts = int(chance.random() < 0.25)
         self.transport = chance.choice(["asyncssh", "openssh"])
         self.plan = [(chance.choice(PHASES), chance.choice(FAULTS), chance.choice(["n1", "n2"])) for _ in range(2)]
+        drawn = {fault for _, fault, _ in self.plan}
+        self.served |= "restart server" in drawn
+        self.lease = LONG_LEASE if "restart server" in drawn else LEASE
+        self.env = {"ORCH_HOME": "/run/nfs/orch" if "hang disk" in drawn else "/mnt/orch"}
+        # Whether ssh is set to share connections, and whether the user logs in before the job or while it runs.
+        self.sharing = chance.choice([None, "launch", "running"]) if self.transport == "openssh" else None
+        self.own_session = None
+        self.long_offline = False
         self.struck, self.undo = [], []
         self.killed_ranks, self.frozen = set(), []
         self.earlier = set(self.site.processes())
@@ -95,7 +108,7 @@ class Round:
 
     def __str__(self):
         mode = "server" if self.served else "attached"
-        return f"seed {self.seed} {mode, self.transport, self.part, self.ending, self.restarts} {self.struck}"
+        return f"seed {self.seed} {mode, self.transport, self.sharing, self.part, self.ending, self.restarts} {self.struck}"
 
     def transcript(self):
         said = (self.server.command if self.server else self.command).err
@@ -104,15 +117,19 @@ class Round:
     def theirs(self, *hosts):
         """The victim's processes. sshd's own are left out: behind a cut cable they last until TCP gives up."""
         found = self.site.processes(*hosts).items()
-        ours = ("bystander", "orch server", "sshd")
+        ours = ("bystander", "orch server", "sshd", "bindfs")
         return {pid: (host, name, line[-60:]) for pid, (host, name, line) in found if not any(w in line for w in ours)}
 
     def play(self):
+        if self.sharing == "launch":
+            self.log_in()
         self.submit()
         for phase in PHASES:
             if phase == "running":
                 ranks = 4 - sum(fault == "freeze rank" for _, fault, _ in self.struck)
                 self.wait(lambda ranks=ranks: len(self.site.records()) >= ranks or self.over(), "the launch hangs")
+                if self.sharing == "running":
+                    self.log_in()
             if phase == "stopping":
                 self.end()
             for _, fault, host in (entry for entry in self.plan if entry[0] == phase):
@@ -122,16 +139,23 @@ class Round:
         self.wait(self.over, "the job hangs")
         self.judge()
 
+    def log_in(self):
+        """A session of the user's own, which nothing that happens to the job may end."""
+        waits = "exec ./bystander-python -S -c 'print(\"in\", flush=True); input()'"
+        session = self.site.start("ssh", *(f"-o{option}" for option in SHARED), "n1", waits, stdin=subprocess.PIPE)
+        self.own_session = session, wait_for(lambda: "in" in session.out, 5)
+
     def submit(self):
         site = self.site
         settings = {"restart": {"max": self.restarts, "backoff": 0}, "ssh": {"transport": self.transport}}
-        settings |= {"node_timeout": LEASE, "grace": GRACE, "start_timeout": 20, "hang": {"kill_after": 6}}
+        settings["ssh"]["options"] = SHARED if self.sharing else []
+        settings |= {"node_timeout": self.lease, "grace": GRACE, "start_timeout": 30, "hang": {"kill_after": 6}}
         site.job(RANK, args=[self.part, self.ending], setup="sleep 0.2", **settings)
         if self.served:
-            self.server = Server(site, env={"ORCH_HOME": "/mnt/orch"})
+            self.server = Server(site, env=self.env)
             self.job = self.server.submit()
         else:
-            self.command = site.submit(env={"ORCH_HOME": "/mnt/orch"}, stdout=subprocess.DEVNULL)
+            self.command = site.submit(env=self.env, stdout=subprocess.DEVNULL)
 
     def wait(self, condition, complaint):
         def step():
@@ -140,7 +164,7 @@ class Round:
                 entry[1]()
             return condition()
 
-        assert wait_for(step, BOUND, 0.05), complaint
+        assert wait_for(step, BOUND + 3 * self.lease, 0.05), complaint
 
     def later(self, most, action, coordinator=False):
         self.undo.append((time.monotonic() + self.chance.uniform(0.1, most), action, coordinator))
@@ -153,7 +177,11 @@ class Round:
         if not self.served:
             return not self.command.running
         if not self.coordinator_away:
-            self.report = self.server.report(self.job)
+            response = self.server.request("GET", f"/api/v1/jobs/{self.job}")
+            if response.status_code == 503:  # the job has ended, and only the disk knows how
+                self.arena.mount.mend()
+            else:
+                self.report = response.raise_for_status().json()
         return bool(self.report) and self.report["state"] in FINISHED
 
     def end(self):
@@ -186,7 +214,19 @@ class Round:
             site.go(name="flood")
         elif fault == "fill disk":
             site.shell("head", "cat /dev/zero > /mnt/filler || true")
-        elif role == "coordinator":
+        elif fault == "slow link":
+            site.throttle(self.chance.choice([host, "head"]), "4mbit")
+        elif fault == "hang disk":
+            self.arena.mount.hang()
+            self.later(self.chance.choice([2, 8, 1000]), self.arena.mount.mend)
+            for path in ("/metrics", "/api/v1/jobs") if self.served and not self.coordinator_away else ():
+                assert self.server.request("GET", path).status_code in (200, 503)
+        elif fault == "unplug head":
+            site.go_offline()
+            self.long_offline = self.chance.random() < 0.5
+            if not self.long_offline:
+                self.later(8, lambda: site.go_offline(False))
+        elif role in ("coordinator", "server"):
             return self.strike_coordinator(verb)
         else:
             pids = sorted(
@@ -208,15 +248,20 @@ class Round:
         if self.coordinator_away or not command.running:
             return False
         try:
-            command.signal(signal.SIGKILL if verb == "kill" else signal.SIGSTOP)
+            stop = self.chance.choice([signal.SIGKILL, signal.SIGTERM])
+            command.signal({"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "restart": stop}[verb])
         except (OSError, ValueError):
             return False
         if verb == "freeze":
             self.later(LEASE + 2, lambda: command.running and command.signal(signal.SIGCONT), coordinator=True)
         elif self.served:
             command.finish()
-            self.later(LEASE + 2, self.server.start, coordinator=True)
+            self.later(0.2 if verb == "restart" else LEASE + 2, self.start_server, coordinator=True)
         return True
+
+    def start_server(self):
+        self.arena.mount.mend()  # a server refuses to start on a home that hangs
+        self.server.start()
 
     def judge(self):
         site = self.site
@@ -238,6 +283,8 @@ class Round:
         assert not re.search("(?m)^Traceback", (self.server.command if self.served else self.command).err)
 
         self.wait(lambda: not self.theirs(), "processes are left")
+        if self.own_session and self.own_session[1]:
+            assert self.own_session[0].running, "the user's own session was ended"
 
     def judge_verdict(self, faults):
         cause, attempt = self.report["cause"], self.report["attempts"]
@@ -250,10 +297,13 @@ class Round:
         if kind is None:
             assert len(list(self.site.home.glob(f"done.{attempt}.*"))) == 4, "success, but a rank did not finish"
         elif kind in ("node_lost", "launch"):
-            hit = {host for fault, host in harmful if "rank" not in fault}
+            hit = {host for fault, host in harmful if "rank" not in fault and fault != "unplug head"}
             # A peer cannot reach a master that is cut off or dead.
             everyone = any("coordinator" in fault for fault in faults) or ("n1" in hit and kind == "launch")
-            assert everyone or set(cause["hosts"]) <= hit, "a sound host was blamed"
+            assert everyone or "unplug head" in faults or set(cause["hosts"]) <= hit, "a sound host was blamed"
+            if [fault for fault, _ in harmful] == ["unplug head"] and self.long_offline:
+                assert kind == "launch" or cause["hosts"] == ["n1", "n2"], "one node was blamed for an offline head"
+                assert not list(self.site.path("head", "/mnt/orch/bad-nodes").glob("*")), "a sound host was marked"
         else:
             true = {
                 "exception": self.ending == "crash" and cause["ranks"] == [3],
@@ -270,6 +320,14 @@ class Round:
         site = self.site
         for node in site.nodes:
             site.plug(node)
+        if "slow link" in {fault for _, fault, _ in self.struck}:
+            for host in site.hosts:
+                site.throttle(host)
+        site.go_offline(False)
+        self.arena.mount.mend()
+        if self.own_session:
+            self.own_session[0].process.stdin.close()
+            self.own_session[0].finish()
         for pid in (*self.theirs(), *self.frozen, *site.find("head", "orch server")):
             site.kill(pid)
         wait_for(lambda: not self.theirs() and not site.find("head", "orch server"), 10)

@@ -122,6 +122,7 @@ HEALTHY = [
     healthy("opposite_orders_asleep opposite_orders_looping opposite_orders_behind_a_kernel", 2, LONG),
     healthy("opposite_orders_computing long_kernel batched_transfers", 2, LONG, thorough=True),
     healthy("point_to_point late_group pipeline ragged handled_in_finally again", 3, PAUSE | EAGER, thorough=True),
+    healthy("split_halves", 4, PAUSE | EAGER, thorough=True),
     healthy("compiling join", 2, PAUSE, thorough=True),
     healthy("checkpoint opposite_orders long_kernel", 2, PAUSE | MIXED | SOCKETS, thorough=True),
     healthy("checkpoint long_kernel pipeline", 2, PAUSE | {"TORCH_NCCL_BLOCKING_WAIT": "1"}, thorough=True),

@@ -206,6 +206,15 @@ def late_group():
     reduce(dist.new_group())
 
 
+def split_halves():
+    """Each half of a split group does its own thing, and waits for a late member. It needs DEVICE_ID and 4 ranks."""
+    half = dist.distributed_c10d.split_group(split_ranks=[[0, 1], [2, 3]])
+    for late in (0, PAUSE):
+        time.sleep(late * (rank % 2))
+        reduce(half) if rank < 2 else dist.broadcast(ones(9), 2, group=half)
+        ones(1).item()
+
+
 def equivalent_calls():
     """They differ in name or type, and are the same on the wire. The last rank is late, so the others' are compared."""
     time.sleep(PAUSE * (rank == world - 1))

@@ -13,6 +13,7 @@ from __future__ import annotations
 from ..protocol.messages import KILL_WAIT
 
 NEVER = float("inf")
+_CONGESTED = 30.0  # seconds. While nodes compete for a slow link, TCP can pause one of them for many.
 
 
 class Lease:
@@ -33,9 +34,9 @@ class Lease:
     def end(self) -> float:
         return max(self._granted, self._patience)
 
-    def hear_bytes(self, now: float) -> None:
+    def hear_bytes(self, now: float, syncing: bool = False) -> None:
         if not self._started and now < self.end:
-            self._patience = now + self._seconds
+            self._patience = now + max(self._seconds, _CONGESTED if syncing else 0)
 
     def start_ranks(self) -> None:
         self._started, self._patience = True, 0.0

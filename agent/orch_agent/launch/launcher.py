@@ -88,6 +88,11 @@ class Launcher:
         if self._receiver:
             self._receiver.deliver(None)
 
+    @property
+    def syncing(self) -> bool:
+        stage = self._stage
+        return bool(stage and stage[0].stage == "sync")
+
     def mention_delay(self, now: float) -> None:
         stage = self._stage
         if stage and now - stage[1] > _DELAY and stage[0] != self._mentioned:

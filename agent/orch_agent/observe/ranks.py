@@ -58,7 +58,7 @@ class Ranks:
         self._followed = 0.0
         self._lingering: set[int] = set()
         self._aborting: dict[int, bool] = {}  # whether each had been told to stop by then
-        self._paused = False
+        self.paused = False
 
     def add(self, spawned: Spawned) -> None:
         self.started[spawned.rank] = self.running[spawned.rank] = spawned.pid
@@ -74,10 +74,10 @@ class Ranks:
         """Ranks that flood wait for a coordinator that is working the backlog off, but never for an absent one."""
         if not coordinator_listens:
             self.backlog.shed()
-        if self._paused != (coordinator_listens and self.backlog.behind):
-            self._paused = not self._paused
+        if self.paused != (coordinator_listens and self.backlog.behind):
+            self.paused = not self.paused
             for key, fd in self._pipes.items():
-                if self._paused:
+                if self.paused:
                     self._loop.forget(fd)
                 else:
                     self._loop.watch(fd, partial(self._read, key))

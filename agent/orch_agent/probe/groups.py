@@ -57,6 +57,11 @@ class Groups:
         self.channels = {**gone, **live}
 
 
+def shared_key(key: str, lowest_member: int, torch: list[int]) -> str:
+    """What tells a group from those of other ranks. Up to torch 2.9, the parts of a split group all have one name."""
+    return f"{key}@{lowest_member}" if lowest_member and torch < [2, 10] else key
+
+
 def _counts(group: Any) -> dict[str, int]:
     """By backend."""
     try:

@@ -101,7 +101,9 @@ class Observer:
     def issued(self) -> dict[str, int]:
         """The groups' own counts, which need no recorder."""
         return {
-            key: channel.issued for key, channel in self._groups.channels.items() if self.member and not channel.closed
+            groups.shared_key(key, min(channel.members, default=0), self._torch): channel.issued
+            for key, channel in self._groups.channels.items()
+            if self.member and not channel.closed
         }
 
     def evaluating(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .groups import Channel
+from .groups import Channel, shared_key
 from .recorders import RECORDERS, Record
 
 if TYPE_CHECKING:
@@ -160,14 +160,21 @@ def build(found: Trace, host: Host) -> Snapshot:
     groups = {key: group.copy() for key, group in found.groups.items()}
     calls = [call.copy() for call in found.calls]
     traced = all(channel.backend in found.reading.entries for channel in found.reading.channels)
+    wait = _wait(groups, calls, host, found.reading) if host.still else ""
+    keys = {
+        key: shared_key(key, g["members"][0][0] if g["members"] else 0, found.reading.torch)
+        for key, g in groups.items()
+    }
+    for call in calls:
+        call["group"] = keys[call["group"]]
     return {
-        "groups": groups,
+        "groups": {keys[key]: group for key, group in groups.items()},
         "groups_made": found.reading.groups_made,
         "calls": calls,
         "traced": traced,
         "unfinished": found.reading.unfinished,
         "still": host.still,
-        "wait": _wait(groups, calls, host, found.reading) if host.still else "",
+        "wait": wait,
         "helpers": host.helpers,
         "handles": host.handles,
         "claim": None,

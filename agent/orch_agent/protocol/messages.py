@@ -222,6 +222,7 @@ class Beat(NamedTuple):
     wrote: bool  # there was output since the last Beat
     lease: float = 0  # seconds that the agent may still run unheard
     importing: bool = False  # a rank has loaded modules since the last Beat
+    held_back: bool = False  # no output was read since the last Beat, because earlier output is still being sent
 
 
 class Preparing(NamedTuple):

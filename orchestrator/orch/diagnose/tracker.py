@@ -74,7 +74,8 @@ class Tracker:
             rank.pulse, rank.heard = pulse, now
             (self._waiting.add if pulse["waiting"] else self._waiting.discard)(pulse["rank"])
         # Output is all the progress that a job without collectives shows, but a job that hangs can print too.
-        if beat.importing or (beat.wrote and not self._waiting):
+        # Ranks whose output we hold back may be waiting for us.
+        if beat.importing or beat.held_back or (beat.wrote and not self._waiting):
             self.progressed = now
 
     def findings(self, now: float) -> list[tuple[Finding, float]]:

@@ -161,8 +161,10 @@ class Session:
         if self.stage not in (Stage.LINKED, Stage.LOST):
             return
         silence = now - self.heard
-        if silence > self._lease:
-            self._lose(f"no answer for {duration(self._lease)}", timeouts.LOOK_AFTER_SILENCE, "silent")
+        # Until a new agent greets, it is still being sent, and TCP can pause that on a link that is congested.
+        limit = max(self._lease, timeouts.CONNECT) if self._create and self.agent == Agent.UNSEEN else self._lease
+        if silence > limit:
+            self._lose(f"no answer for {duration(limit)}", timeouts.LOOK_AFTER_SILENCE, "silent")
         wanted = not self.links or silence > timeouts.second_link_after(self._lease)
         if wanted and now >= self._next_dial and len(self.links) < _MOST_LINKS:
             self._dial()

@@ -196,7 +196,7 @@ class Runner:
                 self.samples.take(now, self.scope.detector.tracker.collectives)
             if self._save_at is not None and now >= self._save_at:
                 self.save()
-            self.journal.tick()
+            self.journal.tick(output_is_paced=bool(self._owner.terminal and self._owner.terminal.is_slow))
 
     def _obey(self, commands: list[e.Command]) -> None:
         job = self.job

@@ -73,8 +73,9 @@ class Journal:
     def lift_unreachable(self, hosts: Sequence[str]) -> None:
         self._record(lambda: self._home.lift(hosts, only="unreachable"))
 
-    def tick(self) -> None:
-        if self._records.stalled(_HUNG):
+    def tick(self, output_is_paced: bool) -> None:
+        """A slow reader of the terminal holds up the log thread too, and that is not the disk's fault."""
+        if self._records.stalled(_HUNG) or (self._logs.stalled(_HUNG) and not output_is_paced):
             self._trouble("the disk does not answer")
         elif self._debug_lines and not self._records.backlog:
             self._record(self._write_debug)

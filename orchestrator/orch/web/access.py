@@ -43,12 +43,18 @@ class Access:
         self._names = {"localhost", *(name.lower() for name in names)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._serve(scope, receive, send, self._refusal(scope))
+
+    async def for_owner(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """For the unix socket, which only its owner can open."""
+        await self._serve(scope, receive, send, None)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, refusal: tuple[int, str] | None) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_HEADERS)
             await send(message)
 
-        refusal = self._refusal(scope)
         if scope["type"] == "websocket":
             await (send({"type": "websocket.close", "code": 1008}) if refusal else self._app(scope, receive, send))
             return
@@ -67,9 +73,6 @@ class Access:
         await self._app(scope, replay, send_with_headers)
 
     def _refusal(self, scope: Scope) -> tuple[int, str] | None:
-        server = scope.get("server")
-        if server and server[1] is None:
-            return None  # the unix socket, which only its owner can open
         headers = Headers(scope=scope)
         if not self._knows(headers.get("host", "")):
             return 400, "unknown Host header; to use that name, start the server with --allow-host NAME"

@@ -87,7 +87,8 @@ def create(jobs: Jobs, tokens: Tokens, names: Collection[str] = ()) -> Access:
 class Server(uvicorn.Server):
     def __init__(self, app: Access, listener: socket.socket, cert: str | None = None, key: str | None = None) -> None:
         config = uvicorn.Config(
-            app,
+            app.for_owner if listener.family == socket.AF_UNIX else app,
+            interface="asgi3",
             lifespan="off",
             log_config=None,
             log_level="error",
