@@ -12,7 +12,7 @@ from lab.server import Server
 from lab.site import Mount
 
 HOME = {"ORCH_HOME": "/run/nfs/orch"}
-TALKS = "check_in()\nwhile not os.path.exists('go'): print('line'); time.sleep(0.01)"
+TALKS = "check_in()\nwhile not os.path.exists('go'): print('line'); time.sleep(0.002)"
 
 
 @pytest.fixture
@@ -56,7 +56,20 @@ def test_the_launcher_runs_its_job_and_exits_while_the_home_hangs(site, mount, w
     site.go()
     command.finish(3)
     assert site.cause["ranks"] == [3]
+    mount.mend()  # for the launcher's writer, if a write of its was beyond KILL
     site.assert_empty(ignore=["bindfs"])
+
+
+def test_the_job_outlives_the_process_that_stores_it(site):
+    site.job(TALKS)
+    command = site.submit()
+    site.wait_started()
+    (writer,) = set(site.find("head", "orch submit")) - {command.pid}
+    site.kill(writer)
+    command.said("the process that writes there was killed")
+    site.go()
+    command.finish(0)
+    site.assert_empty()
 
 
 def test_a_working_folder_that_hangs_is_named_and_is_no_unkillable_process(site, tool):

@@ -97,7 +97,7 @@ class Round:
         self.served |= "restart server" in drawn
         self.lease = LONG_LEASE if "restart server" in drawn else LEASE
         self.env = {"ORCH_HOME": "/run/nfs/orch" if "hang disk" in drawn else "/mnt/orch"}
-        # Whether ssh is set to share connections, and whether the user logs in before the job or while it runs.
+        # If ssh is set to share connections, the phase in which the user logs in too.
         self.sharing = chance.choice([None, "launch", "running"]) if self.transport == "openssh" else None
         self.own_session = None
         self.long_offline = False
@@ -255,6 +255,7 @@ class Round:
         if verb == "freeze":
             self.later(LEASE + 2, lambda: command.running and command.signal(signal.SIGCONT), coordinator=True)
         elif self.served:
+            self.arena.mount.mend()  # the server writes by itself, so it may not be able to die otherwise
             command.finish()
             self.later(0.2 if verb == "restart" else LEASE + 2, self.start_server, coordinator=True)
         return True
@@ -282,7 +283,9 @@ class Round:
         assert "1" not in writes.lstrip("1"), "two attempts ran at once"
         assert not re.search("(?m)^Traceback", (self.server.command if self.served else self.command).err)
 
-        self.wait(lambda: not self.theirs(), "processes are left")
+        self.wait(lambda: not self.theirs("n1", "n2"), "processes are left")
+        self.arena.mount.mend()  # a write to a FUSE filesystem that is stopped can be beyond KILL
+        self.wait(lambda: not self.theirs(), "processes are left on the head")
         if self.own_session and self.own_session[1]:
             assert self.own_session[0].running, "the user's own session was ended"
 

@@ -184,7 +184,7 @@ class Agent:
         if isinstance(order, m.Prepare):
             self.state(m.Prepared("/", ["198.18.0.1"], 1234, "word"))
         elif isinstance(order, m.Reach):
-            self.state(m.Reached(order.addresses[:1]))
+            self.state(m.Reached([] if (m.Started, 0) in self.facts else order.addresses[:1]))
         elif isinstance(order, m.Start) and (m.Started, 0) not in self.facts:
             self.lease.start_ranks()
             if self.lease.expired(self.now):
@@ -194,7 +194,7 @@ class Agent:
             assert all(agent.attach.attempt == self.attach.attempt for agent in earlier), "two attempts are live"
             self.cluster.starts.append((job, self))
             self.running = {rank for rank, *_ in order.ranks}
-            self.state(m.Started(sorted(self.running)))
+            self.state(m.Started(sorted(self.running), order.master, 1234))
             for rank in sorted(self.running):
                 self.cluster.program(self, rank)
 

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import platform
 import shutil
 import signal
 import textwrap
@@ -12,7 +11,6 @@ from .cluster import Cluster, child_of, wait_for
 
 PROGRAMS = Path(__file__).parent.parent / "programs"
 REPOSITORY = PROGRAMS.parent.parent
-_IDLE_CALLS = {"x86_64": ("0", "202"), "aarch64": ("63", "98")}  # read and futex
 
 PRELUDE = """\
 import json, os, signal, subprocess, sys, time
@@ -182,15 +180,7 @@ class Mount:
         assert wait_for(lambda: path in site.shell(host, "cat /proc/mounts")), self._daemon.err
 
     def hang(self):
-        """Only between requests. The kernel lets no process die while FUSE holds a request of its, unlike NFS."""
-        pid = self._daemon.pid
-        while True:
-            self._daemon.signal(signal.SIGSTOP)
-            assert wait_for(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text(), step=0.001)
-            calls = [path.read_text().split() for path in Path(f"/proc/{pid}/task").glob("*/syscall")]
-            if all(call[0] in _IDLE_CALLS[platform.machine()] for call in calls):
-                return
-            self.mend()
+        self._daemon.signal(signal.SIGSTOP)
 
     def mend(self):
         self._daemon.signal(signal.SIGCONT)

@@ -114,6 +114,17 @@ async def test_while_the_disk_hangs_requests_fail_and_jobs_run_on(bench):
         assert (await server.service.store.report(job))["state"] == "succeeded"
 
 
+async def test_a_job_is_adopted_although_its_start_was_never_stored(bench):
+    async with bench.server() as server:
+        job = await server.submit("n[1-2] slots=1")
+        server.service.runners[job].journal.save = lambda *_: None  # as on a disk that is full or hung
+        await server.wait(job, ["running"])
+    async with bench.server() as server:
+        await server.wait(job, ["running", "failed"])
+        finish(bench, job)
+        assert (await server.wait(job))["state"] == "succeeded" and len(bench.cluster.starts) == 2
+
+
 async def test_a_submit_that_was_refused_for_a_hung_disk_leaves_no_job(bench):
     async with bench.server(POOL) as server:
         bench.hang_disk()

@@ -147,7 +147,7 @@ class Launcher:
             pids.append(spawned.pid)
             self._loop.call(partial(self._adopt, spawned))
         self._watch_gpus(ready)
-        return Started(pids)
+        return Started(pids, order.master, int(order.ranks[0].variables["MASTER_PORT"]))
 
     def _adopt(self, spawned: Spawned) -> None:
         self._ranks.add(spawned)

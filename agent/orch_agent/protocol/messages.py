@@ -250,6 +250,8 @@ class Reached(NamedTuple):
 
 class Started(NamedTuple):
     pids: list[int]
+    master: str = ""  # with the port, for a server whose predecessor could not store them
+    port: int = 0
 
 
 class Outcome(NamedTuple):

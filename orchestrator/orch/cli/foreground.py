@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from orch.concurrency.offload import Offloaded
 from orch.concurrency.spool import call_on, in_thread
 from orch.concurrency.tasks import Tasks
 from orch.machines import restart
@@ -28,6 +29,7 @@ from orch.store.disk import DiskHangs
 from orch.store.folder import JobFolder
 from orch.store.home import Home
 from orch.store.store import Store, with_snapshot
+from orch.store.writer import Writer
 from orch.transport.dialer import Dialer
 
 from . import verdict
@@ -54,6 +56,8 @@ def run(launch: Launch, notes: list[str], report_path: str | None, listen: str |
     destination, store = ReportFile(report_path), Store(Home())
     raise_file_limit()
     with ExitStack() as stack:
+        writer = Offloaded(Writer(store.home, launch.id))
+        stack.callback(writer.end)
         listeners = [stack.enter_context(sockets.listen_tcp(listen or "127.0.0.1:0", exposed_ok=False))]
         folder = store.home.job(launch.id)
         try:
@@ -66,7 +70,7 @@ def run(launch: Launch, notes: list[str], report_path: str | None, listen: str |
         stack.callback(_tidy, store, folder)
 
         async def main() -> int:
-            return await Foreground(launch, store, listeners, quiet).run(notes + held, destination)
+            return await Foreground(launch, store, writer, listeners, quiet).run(notes + held, destination)
 
         return asyncio.run(main())
 
@@ -92,11 +96,13 @@ def _tidy(store: Store, folder: JobFolder) -> None:
 
 
 class Foreground:
-    def __init__(self, launch: Launch, store: Store, listeners: list[socket.socket], quiet: bool) -> None:
+    def __init__(
+        self, launch: Launch, store: Store, writer: Offloaded[Writer], listeners: list[socket.socket], quiet: bool
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._terminal = Terminal()
         self._dialer = Dialer(launch)
-        self._runner = Runner(launch, store, self._dialer, self._terminal)
+        self._runner = Runner(launch, store, self._dialer, self._terminal, writer)
         self._store = store
         self._listeners = listeners
         self._quiet = quiet

@@ -49,6 +49,7 @@ def main() -> None:
             signal.signal(number, _leave)
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it came ignored, no child's status could be read
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's name may not fit the locale
     tune_collector()

@@ -248,6 +248,8 @@ class AttemptMachine:
             self._awaited.discard(index)
         elif isinstance(fact, m.Started):
             node.pids = fact.pids
+            if self.phase < Phase.SPAWN and fact.master:
+                self._spawn(fact.master, fact.port, now)
             if self.phase == Phase.SPAWN:
                 self._awaited.discard(index)
         elif isinstance(fact, m.LaunchFailed):

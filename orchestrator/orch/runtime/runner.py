@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NotRequired, TypedDict
 
+from orch.concurrency.offload import Holder
 from orch.diagnose.stacks import StackGroup
 from orch.machines import events as e
 from orch.machines import report as reports
@@ -19,6 +20,7 @@ from orch.model.report import LogEvent, Notice, Report
 from orch.model.text import printable
 from orch.store.journal import Journal
 from orch.store.store import Orphan, Store
+from orch.store.writer import Writer
 from orch.transport.channel import Dial
 from orch_agent.protocol import messages as m
 
@@ -53,14 +55,21 @@ class InternalError(Exception):
 
 
 class Runner:
-    def __init__(self, launch: Launch, store: Store, dial: Dial, terminal: Terminal | None = None) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        store: Store,
+        dial: Dial,
+        terminal: Terminal | None = None,
+        writer: Holder[Writer] | None = None,
+    ) -> None:
         self.job = Job(launch)
         self.scope: AttemptScope | None = None
         self.samples = Samples()
         self.on_event: Callable[[LogEvent], object] = lambda event: None
         self.on_saved: Callable[[Report], object] = lambda report: None
         self.ended = asyncio.Event()
-        self.journal = Journal(store.home, launch, self._complain)
+        self.journal = Journal(store.home, launch, self._complain, writer)
         self.request = StoredRequest(nodes=0, hosts=[], exact=False)
         self._record = reports.Record(time.time(), coordinator=socket.gethostname())
         self._owner = Owner(dial, self.journal, self.samples, terminal, self.step, self.warn, self.fail)

@@ -1,12 +1,13 @@
 """Everything that a running job writes, on threads, so that nothing waits for the disk."""
 
 import asyncio
-import shutil
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Literal
 
+from orch.concurrency.offload import Holder
 from orch.concurrency.spool import Spool, call_on, in_thread
 from orch.model.hosts import Mark
 from orch.model.launch import Launch
@@ -15,7 +16,7 @@ from orch.model.text import printable
 from orch_agent.protocol.messages import Output, Piece
 
 from .home import Home
-from .logs import LogWriter
+from .writer import Writer
 
 _MOST_UNWRITTEN = 256 << 20
 _MOST_DEBUG_LINES = 50_000  # that wait for the disk; past that the oldest go
@@ -23,16 +24,17 @@ _HUNG = 5.0
 
 
 class Journal:
-    def __init__(self, home: Home, launch: Launch, complain: Callable[[str], object]) -> None:
+    def __init__(
+        self, home: Home, launch: Launch, complain: Callable[[str], object], writer: Holder[Writer] | None
+    ) -> None:
         self.folder = home.job(launch.id)
         self.last_event = 0
         self.attempt = self.chunks_stored = self.events_stored = 0  # so that followers look only when there is news
-        self._home = home
         self._launch = launch
         self._complain = complain
         self._loop = asyncio.get_running_loop()
         self._records, self._logs = Spool(), Spool()
-        self._writer = LogWriter(self.folder.logs(0), 0)
+        self._call = (writer or Holder(Writer(home, launch.id))).call
         self._state: tuple[Report, Mapping[str, object] | None] | None = None
         self._written: object = None
         self._debug_lines: deque[tuple[float, str]] = deque(maxlen=_MOST_DEBUG_LINES)
@@ -50,7 +52,7 @@ class Journal:
         )
 
         def append() -> None:
-            self.folder.append_event(event)
+            self._call(Writer.event, event)
             self.events_stored += 1
 
         self._record(append)
@@ -65,13 +67,13 @@ class Journal:
         self._record(self._write_state)
 
     def keep(self, name: Literal["stacks", "samples"], entries: Sequence[object]) -> None:
-        self._record(lambda: self.folder.write(name, entries))
+        self._record(lambda: self._call(Writer.listing, name, entries))
 
     def mark(self, host: str, mark: Mark) -> None:
-        self._record(lambda: self._home.mark(host, mark))
+        self._record(lambda: self._call(Writer.mark, host, mark))
 
     def lift_unreachable(self, hosts: Sequence[str]) -> None:
-        self._record(lambda: self._home.lift(hosts, only="unreachable"))
+        self._record(lambda: self._call(Writer.lift_unreachable, hosts))
 
     def tick(self, output_is_paced: bool) -> None:
         """A slow reader of the terminal holds up the log thread too, and that is not the disk's fault."""
@@ -96,20 +98,24 @@ class Journal:
         return await in_thread(lambda: self.folder.read_snapshot(pieces))
 
     async def open_logs(self, attempt: int, recover: bool) -> dict[int, int]:
-        self._logs.put(self._writer.close)
+        """With `recover`, returns the last chunk of each node that an earlier server stored."""
         self.attempt = attempt
-        self._writer = LogWriter(self.folder.logs(attempt), self._launch.spec.log_limit)
-        return await in_thread(self._writer.recover) if recover else {}
+        work = partial(self._call, Writer.open_logs, attempt, self._launch.spec.log_limit, recover)
+        if recover:
+            return await in_thread(work)
+        self._logs.put(partial(self._try, work))
+        return {}
 
     def output(self, node: int, chunk: Output, then: Callable[[], object]) -> None:
         """`then` is called on the log thread, once the chunk is stored."""
-        writer = self._writer
+
+        def write() -> None:
+            if problem := self._call(Writer.output, node, chunk):
+                self._trouble(problem)
 
         def store() -> None:
-            writer.write(node, chunk)
+            self._try(write)
             self.chunks_stored += 1
-            if writer.problem:
-                self._trouble(writer.problem)
             then()
 
         if self._logs.backlog < _MOST_UNWRITTEN:
@@ -125,9 +131,9 @@ class Journal:
         await self._logs.drain(30)
 
     async def finish(self) -> None:
-        self._logs.put(self._writer.close)
+        self._logs.put(partial(self._try, lambda: self._call(Writer.close_logs)))
         if self._launch.spec.sync:
-            self._record(lambda: shutil.rmtree(self.folder.path / "snapshot", ignore_errors=True))
+            self._record(lambda: self._call(Writer.drop_snapshot))
         self._record(self._write_debug)
         await self.saved()
         self._logs.close()
@@ -141,22 +147,22 @@ class Journal:
     def _write_state(self) -> None:
         state = self._state
         if state and state is not self._written:
-            self.folder.write_state(*state)
+            self._call(Writer.state, *state)
             self._written = state
 
     def _write_debug(self) -> None:
         lines = [self._debug_lines.popleft() for _ in range(len(self._debug_lines))]
         if lines:
-            self.folder.append_debug(printable("".join(f"{_clock(at)} {line}\n" for at, line in lines)))
+            self._call(Writer.debug, printable("".join(f"{_clock(at)} {line}\n" for at, line in lines)))
 
     def _record(self, write: Callable[[], object]) -> None:
-        def task() -> None:
-            try:
-                write()
-            except OSError as error:
-                self._trouble(error.strerror or str(error))
+        self._records.put(partial(self._try, write))
 
-        self._records.put(task)
+    def _try(self, write: Callable[[], object]) -> None:
+        try:
+            write()
+        except OSError as error:
+            self._trouble(error.strerror or str(error))
 
     def _trouble(self, problem: str) -> None:
         if not self._complained:
