@@ -107,3 +107,12 @@ def test_ctrl_z_does_not_end_the_job_though_sshd_checks_on_its_clients(make_site
     site.go()
     command.finish(0)
     site.assert_empty()
+
+
+def test_a_match_exec_that_hangs_is_ended_with_the_launch(site):
+    site.write(".ssh/config", 'Match exec "sleep 600"\n User ann\n', 0o600)
+    site.job("pass")
+    command = site.submit().said("connecting")
+    command.signal(signal.SIGINT)
+    command.finish(130)
+    site.assert_empty()

@@ -19,7 +19,8 @@ from orch.runtime.runner import Runner
 from orch.runtime.service import Service
 from orch.store.home import Home
 from orch.store.store import Store
-from orch.transport.channel import Channel, DialError
+from orch.transport.channel import Channel
+from orch.transport.errors import DialError
 from orch.web import access, app
 from orch_agent.protocol import wire
 

@@ -108,7 +108,8 @@ class Round:
 
     def __str__(self):
         mode = "server" if self.served else "attached"
-        return f"seed {self.seed} {mode, self.transport, self.sharing, self.part, self.ending, self.restarts} {self.struck}"
+        choices = mode, self.transport, self.sharing, self.part, self.ending, self.restarts
+        return f"seed {self.seed} {choices} {self.struck}"
 
     def transcript(self):
         said = (self.server.command if self.server else self.command).err

@@ -12,7 +12,7 @@ from orch.runtime import sockets
 from orch.runtime.service import Service
 from orch.store.home import Home
 from orch.store.store import Store
-from orch.transport.channel import DialError
+from orch.transport.errors import DialError
 from orch.web import access, app
 
 

@@ -41,7 +41,8 @@ class AbortLog:
         self.at = 0.0
 
     def feed(self, data: bytes, now: float) -> None:
-        if not (self.watchdog or any(mark in data for mark in _MARKS)):
+        # Each such line has a colon, and one byte is much quicker to search for.
+        if not (self.watchdog or (b":" in data and any(mark in data for mark in _MARKS))):
             return
         for match in re.finditer(_ERROR + b"|" + _DETAIL, data):
             line = match[3] or match[4] or match[5] or b""

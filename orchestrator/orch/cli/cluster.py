@@ -18,8 +18,8 @@ from orch.runtime.jobs import NodeTable
 from orch.store.disk import Disk
 from orch.store.home import Home
 from orch.transport import visit
-from orch.transport.channel import DialError
 from orch.transport.dialer import Dialer
+from orch.transport.errors import DialError
 from orch.upkeep import preflight
 from orch.upkeep.check import survey
 from orch.upkeep.drill import FAULTS, stage, try_all_reduce

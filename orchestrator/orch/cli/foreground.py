@@ -22,7 +22,6 @@ from orch.model.launch import Launch
 from orch.model.report import LogEvent, Report
 from orch.model.text import InputError, count
 from orch.runtime import debuglog, sockets
-from orch.runtime.jobs import Jobs
 from orch.runtime.runner import InternalError, Runner
 from orch.runtime.terminal import Terminal
 from orch.store.disk import DiskHangs
@@ -31,6 +30,7 @@ from orch.store.home import Home
 from orch.store.store import Store, with_snapshot
 from orch.store.writer import Writer
 from orch.transport.dialer import Dialer
+from orch.transport.sshquery import Queries
 
 from . import verdict
 from .reportfile import ReportFile
@@ -52,7 +52,14 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
-def run(launch: Launch, notes: list[str], report_path: str | None, listen: str | None, quiet: bool) -> int:
+def run(
+    launch: Launch,
+    notes: list[str],
+    report_path: str | None,
+    listen: str | None,
+    quiet: bool,
+    queries: Queries | None = None,
+) -> int:
     destination, store = ReportFile(report_path), Store(Home())
     raise_file_limit()
     with ExitStack() as stack:
@@ -70,7 +77,8 @@ def run(launch: Launch, notes: list[str], report_path: str | None, listen: str |
         stack.callback(_tidy, store, folder)
 
         async def main() -> int:
-            return await Foreground(launch, store, writer, listeners, quiet).run(notes + held, destination)
+            dialer = Dialer(launch, queries=queries)
+            return await Foreground(launch, store, writer, dialer, listeners, quiet).run(notes + held, destination)
 
         return asyncio.run(main())
 
@@ -97,11 +105,17 @@ def _tidy(store: Store, folder: JobFolder) -> None:
 
 class Foreground:
     def __init__(
-        self, launch: Launch, store: Store, writer: Offloaded[Writer], listeners: list[socket.socket], quiet: bool
+        self,
+        launch: Launch,
+        store: Store,
+        writer: Offloaded[Writer],
+        dialer: Dialer,
+        listeners: list[socket.socket],
+        quiet: bool,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._terminal = Terminal()
-        self._dialer = Dialer(launch)
+        self._dialer = dialer
         self._runner = Runner(launch, store, self._dialer, self._terminal, writer)
         self._store = store
         self._listeners = listeners
@@ -239,6 +253,7 @@ class Foreground:
 
     async def _serve(self) -> None:
         await in_thread(lambda: import_module("orch.web.app"))
+        from orch.runtime.jobs import Jobs
         from orch.web import access, app
 
         try:

@@ -16,7 +16,7 @@ def _leave(number: int, frame: FrameType | None) -> None:
 
 
 def tune_collector() -> None:
-    gc.set_threshold(50_000)  # imports and large jobs make many objects and little garbage
+    gc.set_threshold(200_000)  # imports and large jobs make many objects and little garbage
 
 
 def _dispatch() -> object:

@@ -6,16 +6,18 @@ import shlex
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from orch.inputs import hostfile, submission
 from orch.inputs.hostfile import Hostfile
-from orch.machines import report, restart
-from orch.machines.job import Job
 from orch.model.launch import Launch
 from orch.model.spec import JobSpec
 from orch.model.text import UNDECODED, InputError, count, fold_hosts, fold_numbers, name_ranks, printable
+from orch.transport.sshquery import Queries
+
+_NO_PLUGINS = "PYDANTIC_DISABLE_PLUGINS"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,18 @@ def check_flags(order: Order, detach: bool, dry_run: bool, as_json: bool, report
         raise InputError("--json goes with --dry-run; for the report of a run, use --report FILE")
 
 
+@contextmanager
+def _without_pydantic_plugins() -> Iterator[None]:
+    """Looking for them reads the metadata of every installed package. The ranks must not inherit the setting."""
+    unset = _NO_PLUGINS not in os.environ
+    os.environ.setdefault(_NO_PLUGINS, "__all__")
+    try:
+        yield
+    finally:
+        if unset:
+            del os.environ[_NO_PLUGINS]
+
+
 def _resolve(order: Order, attached: bool = True) -> tuple[Launch, list[str]]:
     style: dict[str, object] = {}
     if order.slurm:
@@ -54,15 +68,19 @@ def _resolve(order: Order, attached: bool = True) -> tuple[Launch, list[str]]:
         listed, style = Hostfile(allocation.hosts), {"route": "srun", "scheduler": "Slurm", "gpus": allocation.gpus}
     else:
         listed = submission.read_hostfile(order.files[0])
-    spec = submission.read_job(order.files[-1], order.overrides, () if order.slurm else listed.hosts)
+    with _without_pydantic_plugins():
+        spec = submission.read_job(order.files[-1], order.overrides, () if order.slurm else listed.hosts)
     chosen = hostfile.select(listed.hosts, order.include, order.exclude)
     return submission.resolve(spec, chosen, os.environ, attached=attached, **style), list(listed.notes)
 
 
 def attach(order: Order, report_path: str | None = None, listen: str | None = None, quiet: bool = False) -> int:
-    from .foreground import run
+    launch, notes = _resolve(order)
+    with closing(Queries()) as queries:
+        queries.start_for(launch)
+        from .foreground import run
 
-    return run(*_resolve(order), report_path, listen, quiet)
+        return run(launch, notes, report_path, listen, quiet, queries)
 
 
 def detach(order: Order) -> None:
@@ -88,6 +106,8 @@ def dry_run(order: Order, as_json: bool, report_path: str | None) -> None:
 
 
 def show_plan(launch: Launch, notes: list[str], as_json: bool, report_path: str | None) -> None:
+    from orch.machines import report, restart
+    from orch.machines.job import Job
     from orch.store.home import Home
     from orch.store.store import Store
 

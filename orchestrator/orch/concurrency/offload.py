@@ -40,17 +40,19 @@ class Offloaded(Holder[T]):
     def __init__(self, target: T) -> None:
         super().__init__(target)
         ours, theirs = socket.socketpair()
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         self._turn = threading.Lock()
         self._pid = os.fork()
         if self._pid == 0:
             self._serve(theirs)
         theirs.close()
-        self._socket, self._replies = ours, ours.makefile("rb")
+        self._calls, self._replies = ours.makefile("wb"), ours.makefile("rb")
 
     def call(self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         with self._turn:
             try:
-                self._socket.sendall(pickle.dumps((method, args, kwargs)))
+                pickle.dump((method, args, kwargs), self._calls)
+                self._calls.flush()
                 result, error = pickle.load(self._replies)
             except (EOFError, ConnectionError, pickle.UnpicklingError):
                 raise OSError(errno.EPIPE, "the process that writes there was killed") from None

@@ -1,4 +1,7 @@
-"""What the job machine is told, and what it asks for. Nodes are named by their position in Plan.placements."""
+"""What the job machine is told, and what it asks for. Nodes are named by their position in Plan.placements.
+
+The classes are neither frozen nor comparable, because making those methods would add 8 ms to every launch.
+"""
 
 from dataclasses import dataclass
 
@@ -8,30 +11,30 @@ from orch.model.plan import Plan
 from orch_agent.protocol.messages import Contact, Message
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class NodeEvent:
     attempt: int
     node: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Connected(NodeEvent):
     """From here on there may be an agent."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Greeted(NodeEvent):
     """Its agent answered on a new link, or is heard again after it was lost."""
 
     remote: bool  # it is not this machine, so reaching it shows that our network works
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Heard(NodeEvent):
     message: Message
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Unreachable(NodeEvent):
     """The first login failed."""
 
@@ -39,7 +42,7 @@ class Unreachable(NodeEvent):
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Lost(NodeEvent):
     reason: str
     lease_end: float  # the latest that its agent can believe itself entitled to run
@@ -49,24 +52,24 @@ class Lost(NodeEvent):
     alone: bool = False  # it is the only remote node, so the silence may be this machine's own
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Cancel:
     exit_code: int
     message: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Force:
     """Skip the rest of the grace."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Condemn:
     attempt: int
     cause: Cause
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Explain:
     """Why ranks timed out. Unlike a Condemn, it gives way to a rank's own failure."""
 
@@ -74,7 +77,7 @@ class Explain:
     cause: Cause
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Tick:
     pass
 
@@ -82,7 +85,7 @@ class Tick:
 Event = NodeEvent | Cancel | Force | Condemn | Explain | Tick
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Open:
     """Close the previous attempt's sessions and dial this one's nodes."""
 
@@ -90,33 +93,33 @@ class Open:
     create: bool  # False: only look for agents that an earlier coordinator started
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Replace:
     """The plan has another host in this node's place. Dial that one."""
 
     node: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Send:
     node: int
     message: Message
     durable: bool = False  # a later coordinator must know that it may have been sent
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Abandon:
     node: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Note:
     kind: str
     message: str
     host: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Warn:
     """A note that the report keeps."""
 
@@ -124,14 +127,14 @@ class Warn:
     message: str
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class BadNode:
     host: str
     reason: str
     kind: MarkKind
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Reachable:
     """These hosts have answered, which lifts any mark that says they do not."""
 

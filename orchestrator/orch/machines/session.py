@@ -27,18 +27,18 @@ _DRIFT = 0.001  # how much slower than ours a node's clock may run
 _RESTATED = (m.Prepare, m.Reach, m.Start, m.Inspect, m.Stop, m.Kill)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Dial:
     """Answered by `dialled` or `dial_failed`."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Write:
     link: int
     messages: tuple[m.Message, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Close:
     link: int
 

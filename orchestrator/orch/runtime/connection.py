@@ -8,7 +8,8 @@ from orch.concurrency.tasks import Tasks
 from orch.machines.events import NodeEvent
 from orch.machines.session import Agent, Close, Dial, Session, Stage, Write
 from orch.transport import channel
-from orch.transport.channel import Channel, DialError
+from orch.transport.channel import Channel
+from orch.transport.errors import DialError
 from orch_agent.protocol import messages as m
 from orch_agent.protocol import wire
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from orch.concurrency.spool import in_thread
 
-from .channel import COMMAND, Channel, DialError
+from .channel import COMMAND, Channel
+from .errors import DialError
 from .sshconfig import Resolved
 
 with warnings.catch_warnings():
@@ -18,7 +19,6 @@ with warnings.catch_warnings():
     import asyncssh
     from asyncssh import encryption, kex, mac
 
-_FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")
 _loading = threading.Lock()
 
 Files = tuple[tuple[str, int], ...]  # paths and modification times, so that a server sees edits
@@ -83,9 +83,8 @@ def _keys(files: Files) -> list[Any]:
     return keys
 
 
-def _algorithms(allowed: str, supported: list[bytes], fast: tuple[str, ...] = ()) -> list[str]:
-    usable = [name for name in allowed.split(",") if name.encode() in supported]
-    return sorted(usable, key=lambda name: name not in fast)
+def _algorithms(allowed: list[str], supported: list[bytes]) -> list[str]:
+    return [name for name in allowed if name.encode() in supported]
 
 
 def _credentials(target: Resolved) -> tuple[asyncssh.SSHKnownHosts, list[Any]]:
@@ -109,9 +108,9 @@ async def connect(target: Resolved, timeout: float) -> Channel:
             preferred_auth=["publickey"],
             gss_host=None,
             x509_trusted_certs=None,
-            kex_algs=_algorithms(",".join(target.key_exchanges), kex.get_kex_algs()),
-            encryption_algs=_algorithms(target.first("ciphers"), encryption.get_encryption_algs(), _FAST_CIPHERS),
-            mac_algs=_algorithms(target.first("macs"), mac.get_mac_algs()),
+            kex_algs=_algorithms(target.key_exchanges, kex.get_kex_algs()),
+            encryption_algs=_algorithms(target.ciphers, encryption.get_encryption_algs()),
+            mac_algs=_algorithms(target.first("macs").split(","), mac.get_mac_algs()),
             compression_algs=["none"],
             connect_timeout=timeout,
         )

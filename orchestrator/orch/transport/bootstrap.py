@@ -13,7 +13,8 @@ from pathlib import Path
 import orch_agent
 from orch.model.timeouts import BOOT_WAIT
 
-from .channel import Channel, DialError
+from .channel import Channel
+from .errors import DialError
 
 # It runs on whatever python3 comes first, which may be too old, so it uses nothing recent.
 _FIRST_STAGE = rf"""

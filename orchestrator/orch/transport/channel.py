@@ -18,10 +18,6 @@ SCRIPT = (
 COMMAND = f"exec sh -c '{SCRIPT}'"
 
 
-class DialError(Exception):
-    """The host could not be reached. The message gives the reason and the fix."""
-
-
 class Channel(ABC):
     """The stdin and stdout of SCRIPT on a node."""
 

@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
-from .channel import Channel, DialError
+from .channel import Channel
+from .errors import DialError
 
 _ANSWER = 15.0
 

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 
 from orch.model import timeouts
 
-from .channel import COMMAND, DialError
-from .sshconfig import Resolved, split_flags
+from .channel import COMMAND
+from .errors import DialError
+from .sshconfig import Resolved
+from .sshflags import split_flags
 
 Resolve = Callable[[list[str]], Awaitable[Resolved]]
 
@@ -56,11 +58,11 @@ async def route(words: list[str], name: str, resolve: Resolve, depth: int = 0) -
     return Hop(flags, name, target, await route(own, jump[2] or jump[3], resolve, depth + 1))
 
 
-def command(hop: Hop, lease: float, shared: bool, key_exchanges: bool) -> list[str]:
+def command(hop: Hop, lease: float, shared: bool, quick_algorithms: bool) -> list[str]:
     """With `shared`, a master of the user's is used if there is one."""
     options = {"ClearAllForwardings": "yes", "ForwardX11": "no"}
-    if key_exchanges:
-        options["KexAlgorithms"] = ",".join(hop.target.key_exchanges)
+    if quick_algorithms:
+        options |= {"KexAlgorithms": ",".join(hop.target.key_exchanges), "Ciphers": ",".join(hop.target.ciphers)}
     return ["ssh", "-T", *_options(options), *_login(hop, lease, shared), "--", hop.name, COMMAND]
 
 

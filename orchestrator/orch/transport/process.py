@@ -1,6 +1,7 @@
 """A channel through a child process: a local shell, OpenSSH or srun."""
 
 import asyncio
+import fcntl
 import os
 import signal
 import subprocess
@@ -10,9 +11,10 @@ from functools import partial
 
 from orch.concurrency.spool import call_on, start_thread
 
-from .channel import Channel, DialError
+from .channel import Channel
+from .errors import DialError
 
-_READ = 256 << 10
+_DEFAULT_PIPE, _READ = 64 << 10, 256 << 10
 
 
 class ProcessChannel(Channel):
@@ -96,6 +98,9 @@ class ProcessChannel(Channel):
         with suppress(BlockingIOError):
             if data := os.read(self._pipes[stream], _READ):
                 (self.feed if stream == 1 else self.feed_stderr)(data)
+                if len(data) == _DEFAULT_PIPE:  # only for a busy link, since a user's pipes share one allowance
+                    with suppress(OSError):
+                        fcntl.fcntl(self._pipes[stream], fcntl.F_SETPIPE_SZ, _READ)
             else:
                 self._close_pipe(stream)
                 self._maybe_end()

@@ -8,13 +8,16 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 
+from orch.concurrency.spool import in_thread
 from orch.model import timeouts
 from orch.model.hosts import Host
 from orch.model.spec import Ssh
 
-from . import openssh, process, sshconfig
+from . import openssh, process, sshconfig, sshflags
 from .bootstrap import BootError, boot
-from .channel import Channel, DialError
+from .channel import Channel
+from .errors import DialError
+from .sshquery import DEFAULTS, Queries
 
 _RETRY_FOR = 40.0
 _FEW = 12  # up to here, ssh processes on all cores finish before asyncssh has been imported and done its logins
@@ -52,7 +55,8 @@ def _failure(said: str, fallback: str) -> DialError:
 
 
 class SshDialer:
-    def __init__(self, ssh: Ssh, lease: float, hosts: int) -> None:
+    def __init__(self, ssh: Ssh, lease: float, hosts: int, queries: Queries) -> None:
+        self._queries = queries
         self.processes_only = False
         self._many = hosts > _FEW
         self._ssh = ssh
@@ -65,7 +69,7 @@ class SshDialer:
 
     async def dial(self, host: Host, python: str) -> Channel:
         async with self._direct, asyncio.timeout(timeouts.CONNECT * 2):
-            hop = await openssh.route(sshconfig.arguments(host, self._ssh), host.name, self._resolve)
+            hop = await openssh.route(sshflags.arguments(host, self._ssh), host.name, self._resolve)
         gateway, give_up, pause = hop.target.gateway, None, 0.1
         while True:
             try:
@@ -80,13 +84,16 @@ class SshDialer:
             pause = min(pause * 1.5, 1.5)
 
     async def _resolve(self, words: list[str]) -> sshconfig.Resolved:
-        settings, defaults = await asyncio.gather(self._query(*words), self._query("-F", os.devnull, "host"))
+        settings, defaults = await asyncio.gather(self._query(*words), self._query(*DEFAULTS))
         return sshconfig.resolve(settings, defaults)
 
     async def _query(self, *words: str) -> sshconfig.Settings:
         async with self._asking[words]:
             if words not in self._settings:
-                self._settings[words] = await sshconfig.query(words)
+                try:
+                    self._settings[words] = sshconfig.parse(await in_thread(lambda: self._queries.answer(words)))
+                finally:
+                    self._queries.abandon(words)
         return self._settings[words]
 
     async def _log_in(self, hop: openssh.Hop, pythons: tuple[str, ...]) -> Channel:

@@ -16,7 +16,8 @@ from orch.concurrency.tasks import Tasks
 from orch.model.text import InputError
 
 from . import process
-from .channel import SCRIPT, Channel, DialError
+from .channel import SCRIPT, Channel
+from .errors import DialError
 
 
 class StandingAgent:

@@ -6,7 +6,8 @@ from orch.model.hosts import Host
 from orch_agent.protocol import messages as m
 from orch_agent.protocol import wire
 
-from .channel import Dial, DialError
+from .channel import Dial
+from .errors import DialError
 
 _LIMIT = 30.0
 

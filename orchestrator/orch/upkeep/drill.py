@@ -17,8 +17,8 @@ from orch.store.home import Home
 from orch.store.reading import LogText
 from orch.store.store import Store
 from orch.transport import visit
-from orch.transport.channel import DialError
 from orch.transport.dialer import Dialer
+from orch.transport.errors import DialError
 from orch_agent.protocol.messages import Clean
 
 from .preflight import Result
