@@ -24,8 +24,8 @@ from orch_agent.protocol import messages as m
 
 from .checkpoint import Testimony
 from .events import Abandon, Command, Connected, Greeted, Heard, Lost, NodeEvent, Note, Replace, Send, Unreachable
+from .ledger import Ledger
 
-_KEPT = 32  # failures of each sort that a checkpoint holds; the agents restate the rest
 _STUCK_AT: dict[m.Stage | None, str] = {
     None: "check setup and shared filesystems",
     "sync": "the snapshot is still being copied; check the link and the node's disk",
@@ -67,7 +67,8 @@ class AttemptMachine:
         self.phase = Phase.PREPARE
         self.deadline = now + plan.launch.spec.start_timeout
         self.nodes = [Node(placement) for placement in plan.placements]
-        self.outcomes: dict[int, m.Outcome] = {}
+        self.ledger = Ledger(sum(len(placement.ranks) for placement in plan.placements))
+        self.outcomes = self.ledger.outcomes
         self.cause: Cause | None = None  # None from STOP on means success
         self.master: tuple[str, int] | None = None
         self.began = self.stopped = now
@@ -80,13 +81,8 @@ class AttemptMachine:
         self._latecomers_until = NEVER
         self._offer = m.Prepared("", [], self._spec.master_port or 0, "")
         self._reached: dict[int, list[str]] = {}
-        self._failures: dict[object, blame.Failure] = {}
         self._frozen = False
         self._unheard: set[int] = set()  # after an adoption, the nodes that have yet to restate their facts
-        self._explanation: Cause | None = None
-        self._unfinished = sum(len(placement.ranks) for placement in plan.placements)
-        self._least: dict[str, int] = {}  # by group: the fewest collectives of a rank that exited 0
-        self._most: dict[str, int] = {}  # and the most of a victim
 
     def begin(self) -> None:
         self._out += (Send(index, self.plan.prepare(node.placement)) for index, node in enumerate(self.nodes))
@@ -110,19 +106,9 @@ class AttemptMachine:
 
     def testimony(self) -> Testimony | None:
         """What the verdict rests on, while it can still change."""
-        if self._frozen or not self._failures:
+        if self._frozen or not self.ledger.failures:
             return None
-        sorts: dict[bool | None, list[object]] = {}
-        for key, item in self._failures.items():
-            kept = sorts.setdefault(None if isinstance(item, blame.Loss) else failure.read(item).victim, [])
-            kept += [key] * (len(kept) < _KEPT or isinstance(item, blame.Loss))
-        keys = {key for kept in sorts.values() for key in kept}
-        named = [rank for rank in self.cause.ranks[:_KEPT] if rank in self.outcomes] if self.cause else []
-        ranks = {*named, *(key for key in keys if isinstance(key, int))}
-        failures = [
-            item if isinstance(item, blame.Loss) else item.rank for k, item in self._failures.items() if k in keys
-        ]
-        return Testimony(failures, [self.outcomes[rank] for rank in sorted(ranks)], self._explanation)
+        return self.ledger.testimony(self.cause.ranks if self.cause else [])
 
     def replace(self, index: int, host: Host, now: float) -> None:
         """While preparing, put `host` in the place of a node that could not be reached."""
@@ -168,7 +154,7 @@ class AttemptMachine:
             if now >= self.deadline:
                 self._awaited.clear()
         elif self.phase == Phase.SETTLE and self._unheard:  # each greets or is lost within its lease
-            self.deadline = now + self._settling_time()
+            self.deadline = now + self.ledger.settling_time
         elif self.phase == Phase.SETTLE and now >= self.deadline:
             self.stop(now)
         elif self.phase < Phase.RUN and now >= self.deadline:
@@ -207,7 +193,7 @@ class AttemptMachine:
 
     def explain(self, cause: Cause, now: float) -> None:
         if self.phase in (Phase.SETTLE, Phase.STOP):
-            self._explanation = self._explanation or cause
+            self.ledger.explanation = self.ledger.explanation or cause
             self.stop(now)
 
     def overrule(self, cause: Cause) -> None:
@@ -307,62 +293,34 @@ class AttemptMachine:
 
     def _blame_node(self, index: int, loss: blame.Loss, now: float) -> None:
         """A node whose ranks have all finished is no longer needed."""
-        known = [self.outcomes.get(rank) for rank in loss.ranks]
         if not self.master and loss.offline:
             self.stop(now, blame.verdict([loss], {}, self.plan.scene))
         elif not self.master:
             self._not_prepared(index, loss.reason, now)
-        elif not all(outcome and outcome.exited and not outcome.told for outcome in known):
-            self._failures.setdefault(loss.host, loss)
+        elif not self.ledger.has_finished(loss.ranks):
+            self.ledger.failures.setdefault(loss.host, loss)
             self.stop(now)
 
     def _recall(self, testimony: Testimony, now: float) -> None:
-        self.outcomes = {outcome.rank: outcome for outcome in testimony.outcomes}
-        self._unfinished -= sum(outcome.exited and not outcome.told for outcome in testimony.outcomes)
-        self._explanation = testimony.explanation
-        for item in testimony.failures:
-            if isinstance(item, blame.Loss):
-                self._failures[item.host] = item
-            else:
-                self._failures[item] = self.outcomes[item]
+        self.ledger.recall(testimony)
         for node in self.nodes:
-            if isinstance(loss := self._failures.get(node.placement.host.name), blame.Loss):
+            if isinstance(loss := self.ledger.failures.get(node.placement.host.name), blame.Loss):
                 node.lost, node.contact = True, loss.contact
-        self.phase, self.deadline = Phase.SETTLE, now + self._settling_time()
-
-    def _settling_time(self) -> float:
-        first = next(iter(self._failures.values()))
-        timed_out = isinstance(first, m.Outcome) and failure.read(first).nature == "timeout"
-        return timeouts.SETTLE_TIMEOUT if timed_out else timeouts.SETTLE
+        self.phase, self.deadline = Phase.SETTLE, now + self.ledger.settling_time
 
     def _rank_ended(self, outcome: m.Outcome, now: float) -> None:
-        earlier = self.outcomes.get(outcome.rank)
-        if (earlier and (earlier.exited or not outcome.exited)) or self.phase == Phase.OVER:
+        if self.phase == Phase.OVER:
             return
-        self.outcomes[outcome.rank] = earlier if earlier and outcome.told else outcome
-        if failure.has_failed(outcome) or earlier:
-            self._failures.setdefault(outcome.rank, outcome)
-            if not failure.read(outcome).victim:
-                self.stop(now)
-            elif self.phase < Phase.SETTLE:
-                self.phase, self.deadline = Phase.SETTLE, now + self._settling_time()
-            self._most |= {group: seq for group, seq in outcome.issued.items() if seq > self._most.get(group, 0)}
-        elif not outcome.told:
-            self._least |= {group: seq for group, seq in outcome.issued.items() if seq < self._least.get(group, NEVER)}
-        if outcome.exited and not outcome.told:
-            self._unfinished -= 1
-        if not self._unfinished or blame.is_behind(self._least, self._most):
+        failed = self.ledger.record(outcome)
+        if self.phase < Phase.STOP and (self.ledger.is_decided or (failed and not failure.read(outcome).victim)):
             self.stop(now)
+        elif failed and self.phase < Phase.SETTLE:
+            self.phase, self.deadline = Phase.SETTLE, now + self.ledger.settling_time
 
     def _verdict(self) -> Cause | None:
-        if not self._failures:
-            return None
-        failures = list(self._failures.values())
-        remote = self._remote_hosts()
         # Links that close together are reported one by one, and only the last shows that all of them did.
-        if len(remote) > 1 and {node.placement.host.name for node in self.nodes if node.contact} >= set(remote):
-            failures = [replace(f, offline=remote) if isinstance(f, blame.Loss) and f.contact else f for f in failures]
-        return blame.verdict(failures, self.outcomes, self.plan.scene, self._explanation)
+        remote, cut_off = self._remote_hosts(), {node.placement.host.name for node in self.nodes if node.contact}
+        return self.ledger.verdict(self.plan.scene, remote if len(remote) > 1 and cut_off >= set(remote) else ())
 
     def _advance(self, now: float) -> None:
         if self._awaited or self.phase in (Phase.RUN, Phase.SETTLE, Phase.OVER):

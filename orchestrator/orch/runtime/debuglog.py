@@ -11,6 +11,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from orch import __version__
+from orch.machines.events import BadNode
 from orch.model.launch import Launch
 
 _TEXTS = {"kind", "host", "reason", "contact", "topic", "stage", "name", "master", "addresses", "capabilities"}
@@ -29,7 +30,7 @@ def heading(launch: Launch) -> str:
 def describe(item: Any) -> str:
     names = [field.name for field in fields(item)] if is_dataclass(item) else item._fields
     words = []
-    for name in names:
+    for name in ["host", "kind"] if isinstance(item, BadNode) else names:  # its reason may quote a rank
         value = getattr(item, name)
         if name in ("message", "cause") and not isinstance(value, str):
             words.append(describe(value))

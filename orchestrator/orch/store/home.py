@@ -69,9 +69,12 @@ class Home:
     def lift(self, hosts: Iterable[str], only: MarkKind | None = None) -> list[str]:
         """Forget that these hosts were bad. Returns those that were."""
         marks = self.marks()
-        lifted = [host for host in hosts if host in marks and only in (None, marks[host].kind)]
-        for host in lifted:
-            self._host_file("bad-nodes", host).unlink(missing_ok=True)
+        lifted = []
+        for host in hosts:
+            if host in marks and only in (None, marks[host].kind):
+                with suppress(OSError):
+                    self._host_file("bad-nodes", host).unlink()
+                    lifted.append(host)
         return lifted
 
     def agents(self) -> set[str]:
