@@ -137,6 +137,18 @@ def test_signals_stop_a_job_that_has_not_started(site, phase, number, status):
     site.assert_empty()
 
 
+def test_signals_after_the_end_do_not_change_the_status(site):
+    site.job("sys.exit(3)")
+    command = site.submit()
+    pid = command.pid
+    assert wait_for((site.home / "report.json").exists, step=0.001)
+    while command.running:
+        site.kill(pid, signal.SIGINT)
+        time.sleep(0.0002)
+    command.finish(3)
+    site.assert_empty()
+
+
 def test_nohup_survives_hup_and_user_signals_reach_each_rank_once(site):
     site.job(
         "for n in (signal.SIGUSR1, signal.SIGUSR2): signal.signal(n, lambda n, _: os.write(1, b'got %d\\n' % n))\n"

@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -205,13 +206,16 @@ class Foreground:
                 self._terminal.say(text)
 
     def _handle_signals(self) -> None:
-        add = self._loop.add_signal_handler
+        def handle(number: signal.Signals, action: Callable[[], object]) -> None:
+            # The loop's own handlers end with it, and a signal just after that would replace the job's status.
+            signal.signal(number, lambda *_: call_on(self._loop, action))
+
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # ignored under nohup
-                add(number, self._interrupt, number)
+                handle(number, partial(self._interrupt, number))
         for number in (signal.SIGUSR1, signal.SIGUSR2):
-            add(number, self._runner.signal, number.name[3:])
-        add(signal.SIGTSTP, self._ctrl_z)
+            handle(number, partial(self._runner.signal, number.name[3:]))
+        handle(signal.SIGTSTP, self._ctrl_z)
 
     def _interrupt(self, number: signal.Signals) -> None:
         runner = self._runner
