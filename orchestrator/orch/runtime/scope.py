@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from orch.concurrency.spool import call_on
 from orch.concurrency.tasks import OnFailure, Tasks
@@ -20,12 +21,15 @@ from orch_agent.protocol import messages as m
 
 from . import debuglog
 from .connection import Connection
-from .hangs import HangDetector
 from .samples import Samples
 from .terminal import Terminal
 
+if TYPE_CHECKING:
+    from .hangs import HangDetector
+
 # The messages that the job machine decides on.
 _FACTS = (m.Preparing, m.Prepared, m.Reached, m.Started, m.LaunchFailed, m.Outcome, m.Stopping, m.Empty, m.Gone)
+_EVIDENCE = (m.Outcome, m.Snapshot, m.Stacks, m.Arrivals, m.ProbeFailed)
 _RETRY_DETECTOR = 5.0
 
 
@@ -55,9 +59,14 @@ class AttemptScope:
         self._detecting: asyncio.Task[object] | None = None
         self._detector_faults: set[str] = set()
         self.connections = [self._connection(node) for node in range(len(plan.placements))]
-        self.detector = HangDetector(
-            plan, self.connections, owner.warn, owner.step, partial(self._journal.keep, "stacks")
-        )
+
+    @cached_property
+    def detector(self) -> "HangDetector":
+        """It is loaded once there are ranks to watch, so that its imports do not delay their start."""
+        from .hangs import HangDetector
+
+        keep = partial(self._journal.keep, "stacks")
+        return HangDetector(self._plan, self.connections, self._owner.warn, self._owner.step, keep)
 
     def open(self, previous: "AttemptScope | None") -> None:
         self._tasks.spawn(self._open(previous))
@@ -101,7 +110,7 @@ class AttemptScope:
             self._detecting = self._tasks.spawn(self._detect())
         elif not running and self._detecting:
             self._detecting.cancel()
-        if not running:
+        if not running and "detector" in vars(self):
             self._consult(self.detector.sum_up)
 
     async def hand_over(self) -> bool:
@@ -164,7 +173,7 @@ class AttemptScope:
         if isinstance(message, m.Output):
             self._take_output(event.node, connection, message)
             return
-        if message is not None:
+        if isinstance(message, _EVIDENCE) or (isinstance(message, m.Beat) and (message.pulses or self._detecting)):
             self._consult(partial(self.detector.hear, event.node, message))
         if isinstance(message, m.Beat):
             self._owner.samples.hear(event.node, message.usage)
