@@ -64,14 +64,21 @@ def _at_least(seconds: float) -> AfterValidator:
     return AfterValidator(check)
 
 
-_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
+def _any_of(*types: str) -> WithJsonSchema:
+    """Not a list of types, which older versions of FastAPI reject."""
+    return WithJsonSchema({"anyOf": [{"type": name} for name in types]})
 
-Scalar = Annotated[
-    str, BeforeValidator(_scalar), AfterValidator(_passable), WithJsonSchema({"type": ["string", "number", "boolean"]})
-]
+
+_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_TEXT_OR_NUMBER = _any_of("string", "number")
+
+Scalar = Annotated[str, BeforeValidator(_scalar), AfterValidator(_passable), _any_of("string", "number", "boolean")]
 Text = Annotated[str, AfterValidator(_passable), _matching(r"(?s).+", "it cannot be empty")]
-Texts = Annotated[list[Text], _AS_LIST, WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}})]
+Texts = Annotated[
+    list[Text],
+    _AS_LIST,
+    WithJsonSchema({"anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "string"}]}),
+]
 Env = dict[Annotated[str, _matching(r"[^\s=\x00]{1,1000}", "a variable's name cannot hold spaces or =")], Scalar]
 Duration = Annotated[float, BeforeValidator(parse_duration), _TEXT_OR_NUMBER]
 Period = Annotated[Duration, _at_least(0.1)]
