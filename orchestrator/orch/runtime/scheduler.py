@@ -42,7 +42,7 @@ class Scheduler:
 
     async def marks(self) -> dict[str, Mark]:
         self._marks = await self._store.marks()
-        return self._unreachable | self._marks
+        return self._bad
 
     async def lift(self, host: str) -> bool:
         own = self._unreachable.pop(host, None)
