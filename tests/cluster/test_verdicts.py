@@ -292,3 +292,29 @@ if sys.argv[1] == "large":
 dist.destroy_process_group()"""
     site.job(code)
     site.run(command=shlex.join(["sh", "-c", "python job.py large || python job.py small"]), grace=30)
+
+
+def test_a_rank_that_exits_slowly_on_a_busy_node_gets_the_same_verdict(site):
+    site.hostfile({"n1": 1, "n2": 1})
+    site.run(
+        """
+        import atexit
+        def tear_down():
+            os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+            subprocess.Popen(["timeout", "--foreground", "7", "sh", "-c", "while :; do :; done"])
+            os.nice(19)
+            end = time.monotonic() + 7
+            while time.monotonic() < end: pass
+        if last:
+            # After the probe's exit hook, as the interpreter's own teardown is.
+            reporter = sys.meta_path[0]._reporter
+            atexit.unregister(reporter._at_exit)
+            atexit.register(tear_down)
+            atexit.register(reporter._at_exit)
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        for _ in range(3 - last): dist.all_reduce(torch.ones(1))
+        """,
+        status=1,
+    )
+    assert (site.cause["kind"], site.cause["ranks"]) == ("exit", [1])

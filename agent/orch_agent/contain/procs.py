@@ -77,6 +77,12 @@ def descendants(processes: dict[int, Process], roots: Iterable[int]) -> list[Pro
     return found
 
 
+def starved(pid: int) -> float:
+    """Seconds that the main thread has waited for a core, or 0 if the kernel does not count them."""
+    fields = read_file(f"/proc/{pid}/schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0.0
+
+
 def status_field(pid: int, name: bytes) -> bytes:
     return read_file(f"/proc/{pid}/status").partition(b"\n" + name + b":\t")[2].partition(b"\n")[0]
 
@@ -118,6 +124,11 @@ def become_supervisor(name: str) -> None:
     if libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "this kernel cannot make a subreaper")
     libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def trim_memory() -> None:
+    """Give back what start-up has freed. Only glibc keeps it, and only glibc has the call."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def signal_on_activity(fd: int, owner: int, number: int) -> None:

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+from ..contain import procs
 from ..protocol import evidence
 from .master import MasterCheck
 
@@ -30,7 +31,7 @@ class Probe:
         self.serial = 0  # of the snapshot that the coordinator has
         self.master_check: MasterCheck | None = None
         self.last: evidence.Snapshot | None = None  # its snapshot when the script ended
-        self.ended_at = 0.0
+        self._ended_at = 0.0  # by `_clock`
         self.left = False  # untold, it had closed its process groups or begun to exit
         self.error: evidence.Error | None = None
         self.error_at = 0.0
@@ -49,9 +50,18 @@ class Probe:
         """By itself, and for good."""
         return bool(self.error and self.error["state"] == "crashed" and not self.error["told"])
 
+    def end(self, last: evidence.Snapshot, now: float) -> None:
+        self.last, self._ended_at = last, self._clock(now)
+
+    def _clock(self, now: float) -> float:
+        """It stands still while the process waits for a core, so that an exit on a busy node does not seem stuck."""
+        return now - procs.starved(self.pid)
+
     def has_gone(self, now: float) -> bool:
         """Peers can expect nothing more of it. A crashed process is left to end, since a wrapper may then retry."""
-        return self.last is not None and (not self.open or (not self.error and now - self.ended_at > _ENDING))
+        if self.last is None or not self.open:
+            return self.last is not None
+        return not self.error and self._clock(now) - self._ended_at > _ENDING
 
     def issued(self) -> dict[str, int]:
         view = self.last or self.snapshot

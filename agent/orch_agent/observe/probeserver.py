@@ -155,7 +155,7 @@ class ProbeServer:
             probe.left = bool(groups) and all(g["closed"] for g in groups) and (probe.left or not self._told())
         elif kind == "last":
             probe.left |= not probe.last and not self._told()
-            probe.last, probe.ended_at = body, probe.heard
+            probe.end(body, probe.heard)
         elif kind == "importing":
             self.importing = True
         elif kind == "error":

@@ -1,10 +1,12 @@
 """The one place that decides between ending a job, warning of it and waiting."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum, auto
 from typing import Literal
 
-from . import absence, cycles, divergence, rendezvous
+from orch_agent.protocol.evidence import Stack
+
+from . import absence, cycles, divergence, failure, rendezvous
 from .evidence import Evidence, Finding, has_left, members
 
 Policy = Literal["kill", "warn", "ignore"]
@@ -27,6 +29,13 @@ def on_finding(finding: Finding, held: float, policy: Policy) -> Action:
     if policy == "ignore" or held < finding.hold:
         return Action.WAIT
     return Action.KILL if policy == "kill" and finding.proof != "corruption" else Action.WARN
+
+
+def is_overtaken(finding: Finding, stacks: Iterable[Stack], running: Collection[int]) -> bool:
+    """A rank that waited has since died of a lost connection. The job ends of that, and `blame` knows more by then."""
+    errors = (stack["error"] for stack in stacks if stack["rank"] in finding.calls)
+    crashed = any(error and error["state"] == "crashed" and failure.read_error(error).victim for error in errors)
+    return finding.proof == "gone" and (crashed or any(rank not in running for rank in finding.calls))
 
 
 def on_silence(seconds: float, warn_after: float | None, kill_after: float | None, unseen_work: bool) -> Action:

@@ -199,6 +199,8 @@ class HangDetector:
                 self._mention_corruption(finding)
             elif action is Action.KILL or (action is Action.WARN and self._first_time(finding.proof)):
                 entries = await self._ask_stacks()
+                if judge.is_overtaken(finding, entries, self.tracker.running):
+                    return
                 cause = deadlock.describe(finding, evidence, entries, self._plan.scene)
                 self._keep(stacks.group(entries, self._plan.scene))
                 if action is Action.KILL:
