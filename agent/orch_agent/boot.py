@@ -47,6 +47,8 @@ def main(modules: dict[str, str | bytes], files: dict[str, bytes]) -> None:
     def load_guardian() -> relay.Guardian:
         from orch_agent import guardian
 
-        return lambda attach, listener: guardian.main(attach, listener, files)
+        kept = dict(files)
+        files.clear()  # so that the link's copy is freed with the function below
+        return lambda attach, listener: guardian.main(attach, listener, kept)
 
     os._exit(relay.main(load_guardian))

@@ -30,6 +30,8 @@ def main(attach: Attach, listener: socket.socket, probe_files: dict[str, bytes])
             daemon.Agent(attach, listener, theirs, probe_files).run()
         finally:
             os._exit(0)
+    probe_files.clear()
+
     theirs.close()
     listener.close()
     try:

@@ -9,7 +9,7 @@ import pytest
 
 from lab.cluster import PATH, child_of, wait_for
 from orch.transport import bootstrap
-from orch.transport.channel import SCRIPT
+from orch.transport.shell import SCRIPT
 
 AWKWARD = ["a b", "", "it's", '{"k": 1}', "$HOME", "*", "x;y", "%n", "two\nlines", "naïve 训练 🚀"]
 ALL_REDUCE = """

@@ -9,17 +9,10 @@ import pytest
 
 from lab.cluster import wait_for
 from lab.server import CONTROL, Server
+from lab.site import COUNTING
 
 COUNT_STARTS = "with open(f'starts.{rank}', 'a') as file: file.write(f'{attempt} ')\n"
-COUNTER = COUNT_STARTS + """
-check_in()
-number = 0
-while not os.path.exists("go"):
-    print("line", number)
-    number += 1
-    time.sleep(0.002)
-print("total", number)
-"""  # fmt: skip
+COUNTER = COUNT_STARTS + COUNTING
 IDLE = "check_in()\nwait_for()"
 
 

@@ -8,19 +8,10 @@ import pytest
 from lab.cluster import wait_for
 from lab.install import install
 from lab.server import CONTROL, Server
-from lab.site import REPOSITORY
+from lab.site import COUNTING, REPOSITORY
 
 RELEASE = "e43539b"
-COUNTS = """
-signal.signal(signal.SIGUSR1, lambda *_: Path(f"poked.{rank}").touch())
-check_in()
-number = 0
-while not os.path.exists("go"):
-    print("line", number)
-    number += 1
-    time.sleep(0.005)
-print("total", number)
-"""
+COUNTS = 'signal.signal(signal.SIGUSR1, lambda *_: Path(f"poked.{rank}").touch())' + COUNTING
 BREAKS = """
 import torch.distributed as dist
 dist.init_process_group("gloo")

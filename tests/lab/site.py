@@ -23,6 +23,15 @@ def check_in(**facts):
 def wait_for(name="go"):
     while not os.path.exists(name): time.sleep(0.02)
 """
+COUNTING = """
+check_in()
+number = 0
+while not os.path.exists("go"):
+    print("line", number)
+    number += 1
+    time.sleep(0.003)
+print("total", number)
+"""
 
 
 class Command:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..contain import ownership
+from ..contain import ownership, procs
 from ..contain.children import Children
 from ..loop import Loop
 from ..observe import aborts, usage
@@ -141,12 +141,14 @@ class Launcher:
         self._probe_server.redactor.learn(ready.env)
         self._ranks.survives_errors = not aborts.tears_down(ready.env)
         self._probe_server.folder = ownership.make_scratch(self._tag, self._probe_files) if order.probe else ""
+        self._probe_files.clear()
         probe = (self._probe_server.folder, self._probe_server.name) if self._probe_server.folder else None
         pids = []
         for spawned in spawn.start_ranks(order, ready, probe, self._children):
             pids.append(spawned.pid)
             self._loop.call(partial(self._adopt, spawned))
         self._watch_gpus(ready)
+        procs.trim_memory()
         return Started(pids, order.master, int(order.ranks[0].variables["MASTER_PORT"]))
 
     def _adopt(self, spawned: Spawned) -> None:

@@ -100,6 +100,7 @@ def _start_guardian(attach: Attach, load_guardian: Callable[[], Guardian]) -> in
             return 0  # an earlier link started it
         listener.listen(16)
         guardian = load_guardian()
+        procs.trim_memory()
         pid = os.fork()
         if pid == 0:
             try:

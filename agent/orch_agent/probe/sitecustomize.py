@@ -1,12 +1,52 @@
 """Python imports this at start-up from PYTHONPATH. It starts the probe, then steps aside for any other of its name."""
 
+import marshal
 import os
 import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any  # noqa: F401 (types are in comments here, so that any Python can read this file)
+
+
+class _Archive:
+    """Imports the probe from one file, since writing and deleting a file for each module would slow a launch."""
+
+    def __init__(self, folder):  # type: (str) -> None
+        self._folder = folder
+        compiled = folder + "/code-" + sys.modules["_frozen_importlib_external"].MAGIC_NUMBER.hex()
+        if not os.path.exists(compiled):  # the coordinator's Python is another version
+            self._compile(compiled)
+        with open(compiled, "rb") as file:
+            self._modules = marshal.loads(file.read())
+
+    def _compile(self, path):  # type: (str) -> None
+        with open(self._folder + "/source", "rb") as file:
+            sources = marshal.loads(file.read())
+        modules = {
+            name: marshal.dumps(compile(text, name, "exec", dont_inherit=True)) for name, text in sources.items()
+        }
+        with open(path + str(os.getpid()), "wb") as partial:
+            partial.write(marshal.dumps(modules))
+        os.rename(partial.name, path)
+
+    def find_spec(self, name, path=None, target=None):  # type: (str, object, object) -> Any
+        spec_type = sys.modules["_frozen_importlib"].ModuleSpec
+        return spec_type(name, self, is_package="." not in name) if name in self._modules else None
+
+    def create_module(self, spec):  # type: (object) -> None
+        return None
+
+    def exec_module(self, module):  # type: (Any) -> None
+        code = marshal.loads(self._modules[module.__name__])
+        __import__("_imp")._fix_co_filename(code, self._folder + "/" + module.__name__.replace(".", "/") + ".py")
+        exec(code, vars(module))
 
 
 def _start():  # type: () -> None
     folder = os.path.dirname(__file__)
-    try:  # noqa: SIM105 (contextlib is not loaded yet)
+    try:
+        sys.meta_path.append(_Archive(folder))
         __import__("_orch_probe.startup").startup.install(folder)
     except Exception:
         pass

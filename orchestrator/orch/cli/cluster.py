@@ -35,7 +35,7 @@ _LEVELS: dict[str, Line] = {"ok": ("ok", GREEN), "warn": ("warn", YELLOW), "fail
 
 def load(path: str, job: str | None, overrides: list[str] | None, include: str = "", exclude: str = "") -> Launch:
     """Without a job file, a stand-in that needs only the home folder and the interpreter."""
-    listed = submission.read_hostfile(path).hosts
+    listed = hostfile.read(path).hosts
     if job:
         spec = submission.read_job(job, overrides or [], listed)
     else:

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from orch.concurrency.spool import Spool
 from orch.concurrency.tasks import Tasks
-from orch.inputs import submission
+from orch.inputs import hostfile
 from orch.model.text import InputError, fold_hosts, printable
 from orch.runtime import debuglog, sockets
 from orch.runtime.client import LocalClient, Unreachable, foreign_server
@@ -59,7 +59,7 @@ def server(
         raise InputError("--pool and --no-pool contradict each other; give one")
     home = Home()
     if pool or no_pool:
-        hosts = submission.read_hostfile(pool).hosts if pool else ()
+        hosts = hostfile.read(pool).hosts if pool else ()
     else:
         hosts = Disk(home.path).call(lambda: ServerSettings.load(home)).pool
     cert, key = (path and os.path.abspath(path) for path in (cert, key))

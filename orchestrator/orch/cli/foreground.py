@@ -31,7 +31,7 @@ from orch.store.home import Home
 from orch.store.store import Store, with_snapshot
 from orch.store.writer import Writer
 from orch.transport.dialer import Dialer
-from orch.transport.sshquery import Queries
+from orch.transport.headstart import HeadStart
 
 from . import verdict
 from .reportfile import ReportFile
@@ -59,7 +59,7 @@ def run(
     report_path: str | None,
     listen: str | None,
     quiet: bool,
-    queries: Queries | None = None,
+    head_start: HeadStart | None = None,
 ) -> int:
     destination, store = ReportFile(report_path), Store(Home())
     raise_file_limit()
@@ -78,7 +78,7 @@ def run(
         stack.callback(_tidy, store, folder)
 
         async def main() -> int:
-            dialer = Dialer(launch, queries=queries)
+            dialer = Dialer(launch, head_start=head_start)
             return await Foreground(launch, store, writer, dialer, listeners, quiet).run(notes + held, destination)
 
         return asyncio.run(main())
@@ -158,7 +158,7 @@ class Foreground:
     def _side_task_failed(self, error: Exception) -> None:
         """None of them is needed for the job to run."""
         self._runner.journal.debug(debuglog.fault(error))
-        advice = f"please report it with the output of `orch debug {self._runner.job.launch.id}`"
+        advice = debuglog.ask_for_report(self._runner.job.launch.id)
         self._runner.warn("warning", f"a fault in orch ({type(error).__name__}) does not affect the job; {advice}")
 
     async def _write(self, report: Report, write: Callable[[Report], None]) -> None:

@@ -9,13 +9,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from orch.inputs import hostfile, submission
+from orch.inputs import hostfile
+from orch.inputs.files import read_text
 from orch.inputs.hostfile import Hostfile
-from orch.model.launch import Launch
-from orch.model.spec import JobSpec
 from orch.model.text import UNDECODED, InputError, count, fold_hosts, fold_numbers, name_ranks, printable
-from orch.transport.sshquery import Queries
+from orch.transport.headstart import HeadStart
+
+if TYPE_CHECKING:
+    from orch.model.launch import Launch
 
 _NO_PLUGINS = "PYDANTIC_DISABLE_PLUGINS"
 
@@ -59,7 +62,7 @@ def _without_pydantic_plugins() -> Iterator[None]:
             del os.environ[_NO_PLUGINS]
 
 
-def _resolve(order: Order, attached: bool = True) -> tuple[Launch, list[str]]:
+def _resolve(order: Order, attached: bool = True, ahead: HeadStart | None = None) -> tuple["Launch", list[str]]:
     style: dict[str, object] = {}
     if order.slurm:
         from orch.inputs import slurm
@@ -67,7 +70,11 @@ def _resolve(order: Order, attached: bool = True) -> tuple[Launch, list[str]]:
         allocation = slurm.allocation(os.environ)
         listed, style = Hostfile(allocation.hosts), {"route": "srun", "scheduler": "Slurm", "gpus": allocation.gpus}
     else:
-        listed = submission.read_hostfile(order.files[0])
+        listed = hostfile.read(order.files[0])
+        if ahead:
+            ahead.query(listed.hosts)
+    from orch.inputs import submission
+
     with _without_pydantic_plugins():
         spec = submission.read_job(order.files[-1], order.overrides, () if order.slurm else listed.hosts)
     chosen = hostfile.select(listed.hosts, order.include, order.exclude)
@@ -75,25 +82,26 @@ def _resolve(order: Order, attached: bool = True) -> tuple[Launch, list[str]]:
 
 
 def attach(order: Order, report_path: str | None = None, listen: str | None = None, quiet: bool = False) -> int:
-    launch, notes = _resolve(order)
-    with closing(Queries()) as queries:
-        queries.start_for(launch)
+    with closing(HeadStart()) as head_start:
+        launch, notes = _resolve(order, ahead=head_start)
+        head_start.log_in(launch)
         from .foreground import run
 
-        return run(launch, notes, report_path, listen, quiet, queries)
+        return run(launch, notes, report_path, listen, quiet, head_start)
 
 
 def detach(order: Order) -> None:
     from orch.runtime import client
 
     body: dict[str, object] = {"include": order.include, "exclude": order.exclude}
-    spec: JobSpec
+    from orch.inputs import submission
+
     if order.nodes:
         spec, body["nodes"] = submission.read_job(order.files[0], order.overrides), order.nodes
     else:
         launch, notes = _resolve(order, attached=False)
         _tell(notes)
-        spec, body["hostfile"] = launch.spec, submission.read_text(order.files[0], "hostfile", hostfile.MAX_BYTES)
+        spec, body["hostfile"] = launch.spec, read_text(order.files[0], "hostfile", hostfile.MAX_BYTES)
         body["hostfile"] = str(body["hostfile"]).replace("\udca0", " ").encode(errors="replace").decode()
     body["job"] = spec.model_dump(exclude_unset=True)
     # JSON cannot carry a variable that is not UTF-8.
@@ -105,7 +113,7 @@ def dry_run(order: Order, as_json: bool, report_path: str | None) -> None:
     show_plan(*_resolve(order), as_json, report_path)
 
 
-def show_plan(launch: Launch, notes: list[str], as_json: bool, report_path: str | None) -> None:
+def show_plan(launch: "Launch", notes: list[str], as_json: bool, report_path: str | None) -> None:
     from orch.machines import report, restart
     from orch.machines.job import Job
     from orch.store.home import Home

@@ -195,7 +195,7 @@ def _place(flags: argparse.Namespace, environ: Mapping[str, str]) -> tuple[Seque
     """The active hosts, whether their slots index this machine's own device list, and notes."""
     indexed = False
     if os.path.exists(flags.hostfile) and not os.path.isdir(flags.hostfile):
-        listed = submission.read_hostfile(flags.hostfile)
+        listed = hostfile.read(flags.hostfile)
         pool, notes = listed.hosts, list(listed.notes)
     else:
         if flags.num_nodes > 1:

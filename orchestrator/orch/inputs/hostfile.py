@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from orch.model.hosts import Host
 from orch.model.text import INVISIBLE, NOT_UTF8, ODD_SPACES, UNDECODED, InputError, fold_hosts, nearest, quote
 
+from .files import read_text
+
 MAX_HOSTS = 100_000
 MAX_SLOTS = 1024
 MAX_RANKS = 1_000_000
@@ -24,6 +26,10 @@ _RANGE = re.compile(r"\[([^\[\]]*)\]")
 class Hostfile:
     hosts: tuple[Host, ...]
     notes: tuple[str, ...] = ()
+
+
+def read(path: str) -> Hostfile:
+    return parse(read_text(path, "hostfile", MAX_BYTES), path)
 
 
 def parse(text: str, source: str) -> Hostfile:

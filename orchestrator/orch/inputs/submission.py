@@ -11,30 +11,13 @@ from typing import Any
 from orch.model.hosts import Host
 from orch.model.launch import Launch
 from orch.model.spec import JobSpec
-from orch.model.text import InputError, count, decode, size
+from orch.model.text import InputError, count
 
-from . import envfile, hostfile, jobfile
-from .hostfile import Hostfile
+from . import envfile, jobfile
+from .files import read_text
 
 FORWARDED = ("MLFLOW*", "PYTHON*", "MV2*", "UCX*", "NCCL*", "TORCH_NCCL*", "TORCH_FR_*", "GLOO*")
 _NEVER_FORWARDED = ("*_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ORCH_TOKEN", "ORCH_*_TOKEN")
-
-
-def read_text(path: str, what: str, limit: int) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(limit + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{path}: cannot read the {what}: {getattr(error, 'strerror', error)}; check the path"
-        ) from None
-    if len(data) > limit:
-        raise InputError(f"{path}: too large for a {what}, whose limit is {size(limit)}; is it the right file?")
-    return decode(data, path)
-
-
-def read_hostfile(path: str) -> Hostfile:
-    return hostfile.parse(read_text(path, "hostfile", hostfile.MAX_BYTES), path)
 
 
 def read_job(path: str, overrides: Sequence[str] = (), listed: Iterable[Host] = ()) -> JobSpec:

@@ -42,6 +42,10 @@ class Pool:
         if job in self._queue:
             self._waiting.add(job)
 
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def has_good(self, nodes: int, bad: Collection[str]) -> bool:
         return sum(name not in bad for name in self.hosts) >= nodes
 

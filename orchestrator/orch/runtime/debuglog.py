@@ -44,3 +44,7 @@ def fault(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):
         return "\n".join(map(fault, error.exceptions))
     return f"fault in orch: {type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip()
+
+
+def ask_for_report(job: str) -> str:
+    return f"please report it with the output of `orch debug {job}`"

@@ -70,6 +70,7 @@ class Runner:
         self.on_saved: Callable[[Report], object] = lambda report: None
         self.ended = asyncio.Event()
         self.journal = Journal(store.home, launch, self._complain, writer)
+        self.journal.output_is_paced = lambda: bool(terminal and terminal.is_slow)
         self.request = StoredRequest(nodes=0, hosts=[], exact=False)
         self._record = reports.Record(time.time(), coordinator=socket.gethostname())
         self._owner = Owner(dial, self.journal, self.samples, terminal, self.step, self.warn, self.fail)
@@ -140,7 +141,7 @@ class Runner:
             job = self.job.launch.id
             raise InternalError(
                 f"job {job} was dropped by a fault in orch ({type(error).__name__}), and its nodes stop its ranks; "
-                f"please report it with the output of `orch debug {job}`"
+                + debuglog.ask_for_report(job)
             ) from error
         finally:
             if self.scope:
@@ -205,7 +206,7 @@ class Runner:
                 self.samples.take(now, self.scope.detector.tracker.collectives)
             if self._save_at is not None and now >= self._save_at:
                 self.save()
-            self.journal.tick(output_is_paced=bool(self._owner.terminal and self._owner.terminal.is_slow))
+            self.journal.tick()
 
     def _obey(self, commands: list[e.Command]) -> None:
         job = self.job

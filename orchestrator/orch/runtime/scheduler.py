@@ -51,6 +51,8 @@ class Scheduler:
         return bool(own or lifted)
 
     async def admit(self) -> None:
+        if not self._pool.has_waiting:
+            return
         with suppress(DiskHangs):
             await self.marks()
         for job_id, hosts in self._pool.admit(self._bad):

@@ -4,8 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import partial
 
 from orch.concurrency.spool import call_on
 from orch.concurrency.tasks import OnFailure, Tasks
@@ -21,15 +20,12 @@ from orch_agent.protocol import messages as m
 
 from . import debuglog
 from .connection import Connection
+from .hangs import HangDetector
 from .samples import Samples
 from .terminal import Terminal
 
-if TYPE_CHECKING:
-    from .hangs import HangDetector
-
 # The messages that the job machine decides on.
 _FACTS = (m.Preparing, m.Prepared, m.Reached, m.Started, m.LaunchFailed, m.Outcome, m.Stopping, m.Empty, m.Gone)
-_EVIDENCE = (m.Outcome, m.Snapshot, m.Stacks, m.Arrivals, m.ProbeFailed)
 _RETRY_DETECTOR = 5.0
 
 
@@ -59,14 +55,8 @@ class AttemptScope:
         self._detecting: asyncio.Task[object] | None = None
         self._detector_faults: set[str] = set()
         self.connections = [self._connection(node) for node in range(len(plan.placements))]
-
-    @cached_property
-    def detector(self) -> "HangDetector":
-        """It is loaded once there are ranks to watch, so that its imports do not delay their start."""
-        from .hangs import HangDetector
-
         keep = partial(self._journal.keep, "stacks")
-        return HangDetector(self._plan, self.connections, self._owner.warn, self._owner.step, keep)
+        self.detector = HangDetector(plan, self.connections, owner.warn, owner.step, keep)
 
     def open(self, previous: "AttemptScope | None") -> None:
         self._tasks.spawn(self._open(previous))
@@ -110,7 +100,7 @@ class AttemptScope:
             self._detecting = self._tasks.spawn(self._detect())
         elif not running and self._detecting:
             self._detecting.cancel()
-        if not running and "detector" in vars(self):
+        if not running:
             self._consult(self.detector.sum_up)
 
     async def hand_over(self) -> bool:
@@ -173,7 +163,7 @@ class AttemptScope:
         if isinstance(message, m.Output):
             self._take_output(event.node, connection, message)
             return
-        if isinstance(message, _EVIDENCE) or (isinstance(message, m.Beat) and (message.pulses or self._detecting)):
+        if message is not None:
             self._consult(partial(self.detector.hear, event.node, message))
         if isinstance(message, m.Beat):
             self._owner.samples.hear(event.node, message.usage)
@@ -201,8 +191,7 @@ class AttemptScope:
         self._journal.output(node, chunk, credit)
 
     def _bypass_hung_disk(self) -> None:
-        terminal = self._owner.terminal
-        if self._journal.output_is_stuck and not (terminal and terminal.is_slow):
+        if self._journal.output_is_stuck():
             for connection in self.connections:
                 connection.credit(connection.session.received)
 
@@ -230,5 +219,5 @@ class AttemptScope:
             self._detector_faults.add(fault)
             self._journal.debug(fault)
         if first:
-            advice = f"please report it with the output of `orch debug {self._plan.launch.id}`"
+            advice = debuglog.ask_for_report(self._plan.launch.id)
             self._owner.warn("unmonitored", f"hang detection met a fault in orch, and may miss a hang; {advice}", None)

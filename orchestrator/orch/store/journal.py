@@ -30,6 +30,7 @@ class Journal:
         self.folder = home.job(launch.id)
         self.last_event = 0
         self.attempt = self.chunks_stored = self.events_stored = 0  # so that followers look only when there is news
+        self.output_is_paced: Callable[[], bool] = lambda: False
         self._launch = launch
         self._complain = complain
         self._loop = asyncio.get_running_loop()
@@ -75,9 +76,8 @@ class Journal:
     def lift_unreachable(self, hosts: Sequence[str]) -> None:
         self._record(lambda: self._call(Writer.lift_unreachable, hosts))
 
-    def tick(self, output_is_paced: bool) -> None:
-        """A slow reader of the terminal holds up the log thread too, and that is not the disk's fault."""
-        if self._records.stalled(_HUNG) or (self._logs.stalled(_HUNG) and not output_is_paced):
+    def tick(self) -> None:
+        if self._records.stalled(_HUNG) or self.output_is_stuck(_HUNG):
             self._trouble("the disk does not answer")
         elif self._debug_lines and not self._records.backlog:
             self._record(self._write_debug)
@@ -123,9 +123,9 @@ class Journal:
         else:
             self._trouble("the disk does not answer")
 
-    @property
-    def output_is_stuck(self) -> bool:
-        return self._logs.stalled(2.0)
+    def output_is_stuck(self, seconds: float = 2.0) -> bool:
+        """A slow reader of the terminal holds up the log thread too, and that is not the disk's fault."""
+        return self._logs.stalled(seconds) and not self.output_is_paced()
 
     async def stored(self) -> None:
         await self._logs.drain(30)

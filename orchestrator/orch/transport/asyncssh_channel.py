@@ -10,8 +10,9 @@ from typing import Any
 
 from orch.concurrency.spool import in_thread
 
-from .channel import COMMAND, Channel
+from .channel import Channel
 from .errors import DialError
+from .shell import COMMAND
 from .sshconfig import Resolved
 
 with warnings.catch_warnings():

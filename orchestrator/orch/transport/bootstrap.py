@@ -88,6 +88,21 @@ def _bytecode(path: Path) -> bytes:
     return marshal.dumps(SourceFileLoader(path.stem, str(path)).get_code(path.stem))
 
 
+def _probe_files(folder: Path) -> dict[str, bytes]:
+    """As the probe's sitecustomize.py expects them. The ranks' Python need not be the agent's, or ours."""
+    start, magic = folder / "sitecustomize.py", importlib.util.MAGIC_NUMBER
+    paths = {
+        f"_orch_probe.{path.stem}".removesuffix(".__init__"): path for path in folder.glob("*.py") if path != start
+    }
+    unchecked = magic + (1).to_bytes(4, "little") + bytes(8)  # PEP 552; other versions pass it over
+    return {
+        start.name: start.read_bytes(),
+        f"__pycache__/{start.stem}.{sys.implementation.cache_tag}.pyc": unchecked + _bytecode(start),
+        "source": marshal.dumps({name: path.read_bytes() for name, path in paths.items()}, 2),
+        f"code-{magic.hex()}": marshal.dumps({name: _bytecode(path) for name, path in paths.items()}),
+    }
+
+
 @cache
 def _bundle(compiled: bool) -> bytes:
     """Bytecode if the node's Python can run ours, which spares each node the compiling."""
@@ -97,14 +112,7 @@ def _bundle(compiled: bool) -> bytes:
         if path.parent.name != "probe":
             name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
             modules[name] = _bytecode(path) if compiled else path.read_text("utf-8")
-    files = {}
-    for path in root.glob("probe/*.py"):
-        folder = "" if path.stem == "sitecustomize" else "_orch_probe/"
-        files[folder + path.name] = path.read_bytes()
-        # Ranks of our Python version take this unchecked (PEP 552), and others pass it over.
-        header = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
-        files[f"{folder}__pycache__/{path.stem}.{sys.implementation.cache_tag}.pyc"] = header + _bytecode(path)
-    data = marshal.dumps((modules.pop("orch_agent.boot"), modules, files), 2)
+    data = marshal.dumps((modules.pop("orch_agent.boot"), modules, _probe_files(root / "probe")), 2)
     return len(data).to_bytes(4) + data
 
 

@@ -8,18 +8,10 @@ from contextlib import suppress
 
 from orch.model.hosts import Host
 from orch.model.text import printable
-from orch.model.timeouts import BOOT_WAIT
-
-# The one remote command. sh, csh and fish all parse it alike, and it holds nothing of the job.
-# Behind a cut cable the line may never come, and `read` has no deadline, so it serves only where `timeout` is missing.
-SCRIPT = (
-    f'line=$(timeout {BOOT_WAIT} head -n 1 2>/dev/null) || {{ [ $? -gt 125 ] && IFS= read -r line; }} && eval "$line"'
-)
-COMMAND = f"exec sh -c '{SCRIPT}'"
 
 
 class Channel(ABC):
-    """The stdin and stdout of SCRIPT on a node."""
+    """The stdin and stdout of `shell.SCRIPT` on a node."""
 
     stops_with_us = False  # this process itself answers the far side's keep-alives
 

@@ -8,11 +8,12 @@ from orch.model.launch import Launch
 
 from . import process
 from .bootstrap import boot
-from .channel import SCRIPT, Channel
+from .channel import Channel
 from .dialled import Switchboard
 from .errors import DialError
+from .headstart import HeadStart
+from .shell import SCRIPT
 from .ssh import SshDialer
-from .sshquery import Queries
 
 # With --overlap, a second link can share a node with the first. Without --unbuffered, frames wait for a newline.
 _SRUN = ["srun", "--nodes=1", "--ntasks=1", "--overlap", "--unbuffered", "--quiet", "--cpu-bind=none", "--mpi=none"]
@@ -28,10 +29,12 @@ _PER_TASK = (
 
 
 class Dialer:
-    def __init__(self, launch: Launch, switchboard: Switchboard | None = None, queries: Queries | None = None) -> None:
+    def __init__(
+        self, launch: Launch, switchboard: Switchboard | None = None, head_start: HeadStart | None = None
+    ) -> None:
         self._launch = launch
         self._switchboard = switchboard
-        self._ssh = SshDialer(launch.spec.ssh, launch.lease, len(launch.hosts), queries or Queries())
+        self._ssh = SshDialer(launch.spec.ssh, launch.lease, len(launch.hosts), head_start or HeadStart())
 
     def use_processes(self) -> None:
         """From now on, give only channels that stay alive while this process is stopped."""

@@ -1,39 +1,64 @@
-"""Running `ssh -G`, which prints the settings for a host.
+"""The ssh processes that can run on other cores while the launcher is still importing itself.
 
-This imports little, so that the first queries can run on other cores while the launcher imports the rest of itself.
+First comes `ssh -G`, which only prints the settings for a host. Logins begin once the job is known to be valid, and
+their shells wait for their first line. This module imports little, and its methods never wait, apart from `answer`.
 """
 
 import os
 import signal
 import subprocess
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from orch.model.launch import Launch
+from orch.model.hosts import Host
 
-from . import sshflags
+from . import openssh, sshconfig, sshflags
 from .errors import DialError
 
-Words = tuple[str, ...]
+if TYPE_CHECKING:
+    from orch.model.launch import Launch
+    from orch.model.spec import Ssh
 
+Words = tuple[str, ...]
 DEFAULTS: Words = ("-F", os.devnull, "host")
+FEW = 12  # up to here, ssh processes on all cores finish before asyncssh has been imported and done its logins
 _AHEAD = 16
 
 
-class Queries:
-    """Its methods block, apart from `abandon` and `close`."""
-
+class HeadStart:
     def __init__(self) -> None:
         self._running: dict[Words, subprocess.Popen[bytes]] = {}
+        self._answers: dict[Words, str] = {}
+        self._logins: dict[Words, subprocess.Popen[bytes]] = {}
 
-    def start_for(self, launch: Launch) -> None:
-        hosts = [host for host in launch.active[:_AHEAD] if launch.route == "login" and not host.local]
+    def query(self, hosts: Sequence[Host], ssh: "Ssh | None" = None) -> None:
         with suppress(DialError):  # the login meets the same error, and reports it for its host
-            for host in hosts:
-                self._start((*sshflags.arguments(host, launch.spec.ssh), "--", host.name))
-            if hosts:
-                self._start(DEFAULTS)
+            asked = [_words(host, ssh) for host in hosts[:_AHEAD] if not host.local]
+            for words in (*asked, DEFAULTS) if asked else ():
+                if words not in self._running:
+                    self._start(words)
+
+    def log_in(self, launch: "Launch") -> None:
+        """To the hosts whose settings are plain, and known by now."""
+        ssh, hosts = launch.spec.ssh, launch.active if launch.route == "login" else ()
+        self.query(hosts, ssh)
+        for host in hosts if len(launch.hosts) <= FEW and ssh.transport == "auto" else ():
+            with suppress(DialError, OSError):
+                asked = _words(host, ssh), DEFAULTS
+                if all(map(self._is_answered, asked)):
+                    target = sshconfig.resolve(*(sshconfig.parse(self.answer(words)) for words in asked))
+                    if target.plain:
+                        hop = openssh.Hop(sshflags.split_flags(sshflags.arguments(host, ssh)), host.name, target, None)
+                        argv = openssh.command(hop, launch.lease, shared=False, quick_algorithms=True)
+                        self._logins[tuple(argv)] = spawn(argv, os.environ | openssh.NO_PROMPT)
+
+    def take_login(self, argv: Sequence[str]) -> subprocess.Popen[bytes] | None:
+        return self._logins.pop(tuple(argv), None)
 
     def answer(self, words: Words) -> str:
+        if words in self._answers:
+            return self._answers[words]
         child = self._running.get(words) or self._start(words)
         try:
             output, errors = child.communicate()
@@ -42,18 +67,20 @@ class Queries:
         if child.returncode:
             said = errors.decode(errors="replace").strip().partition("\n")[0]
             raise DialError(f"ssh rejects its settings: {said}; check ssh_config and ssh.options")
-        return output.decode(errors="replace")
+        return self._answers.setdefault(words, output.decode(errors="replace"))
 
     def abandon(self, words: Words) -> None:
         """A `Match exec` in ssh_config can hang."""
-        child = self._running.pop(words, None)
-        if child and child.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+        _kill(self._running.pop(words, None))
 
     def close(self) -> None:
         for words in list(self._running):
             self.abandon(words)
+        while self._logins:
+            _kill(self._logins.popitem()[1])
+
+    def _is_answered(self, words: Words) -> bool:
+        return words in self._answers or (words in self._running and self._running[words].poll() == 0)
 
     def _start(self, words: Words) -> subprocess.Popen[bytes]:
         try:
@@ -69,3 +96,19 @@ class Queries:
                 f"ssh could not be run on this machine ({error.strerror}); install openssh-client"
             ) from None
         return child
+
+
+def spawn(argv: Sequence[str], env: Mapping[str, str] | None) -> subprocess.Popen[bytes]:
+    """Its own session keeps the terminal's Ctrl-C from it, and leaves ssh no terminal to prompt on."""
+    pipe = subprocess.PIPE
+    return subprocess.Popen(argv, 0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, env=env)
+
+
+def _words(host: Host, ssh: "Ssh | None") -> Words:
+    return *sshflags.arguments(host, ssh), "--", host.name
+
+
+def _kill(child: subprocess.Popen[bytes] | None) -> None:
+    if child and child.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)

@@ -13,13 +13,14 @@ from dataclasses import dataclass
 
 from orch.model import timeouts
 
-from .channel import COMMAND
 from .errors import DialError
+from .shell import COMMAND
 from .sshconfig import Resolved
 from .sshflags import split_flags
 
 Resolve = Callable[[list[str]], Awaitable[Resolved]]
 
+NO_PROMPT = {"SSH_ASKPASS_REQUIRE": "never"}
 _MOST_HOPS = 8
 # What a setting has to be, if the user has it at all. An OpenSSH that is too old to know one would reject it.
 _REQUIRED = {"remotecommand": "none", "sessiontype": "default", "stdinnull": "no", "forkafterauthentication": "no"}

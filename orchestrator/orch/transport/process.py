@@ -5,7 +5,7 @@ import fcntl
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -13,6 +13,7 @@ from orch.concurrency.spool import call_on, start_thread
 
 from .channel import Channel
 from .errors import DialError
+from .headstart import spawn
 
 _DEFAULT_PIPE, _READ = 64 << 10, 256 << 10
 
@@ -28,8 +29,8 @@ class ProcessChannel(Channel):
         self._pipes: dict[int, int] = {}  # our ends that are still open, by the child's descriptor
         self._unsent = bytearray()
 
-    async def start(self, argv: Sequence[str], env: Mapping[str, str] | None) -> None:
-        start_thread(partial(self._keep, argv, env))
+    async def start(self, program: str, make: Callable[[], subprocess.Popen[bytes]]) -> None:
+        start_thread(partial(self._keep, program, make))
         try:
             await self._started
         except BaseException:
@@ -49,14 +50,12 @@ class ProcessChannel(Channel):
             self._close_pipe(stream)
         self.feed_end()
 
-    def _keep(self, argv: Sequence[str], env: Mapping[str, str] | None) -> None:
+    def _keep(self, program: str, make: Callable[[], subprocess.Popen[bytes]]) -> None:
         """On a thread that lasts as long as the child."""
-        pipe = subprocess.PIPE
         try:
-            # Its own session keeps the terminal's Ctrl-C from it, and leaves ssh no terminal to prompt on.
-            child = subprocess.Popen(argv, 0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, env=env)
+            child = make()
         except (OSError, ValueError) as error:
-            call_on(self._loop, partial(self._failed, argv[0], getattr(error, "strerror", None) or str(error)))
+            call_on(self._loop, partial(self._failed, program, getattr(error, "strerror", None) or str(error)))
             return
         call_on(self._loop, partial(self._adopt, child))
         # The loop collects it, so that its pid cannot change hands while `close` may still signal it.
@@ -123,7 +122,10 @@ class ProcessChannel(Channel):
             self._loop.call_later(0.2, self.feed_end)
 
 
-async def start(argv: Sequence[str], env: Mapping[str, str] | None = None) -> ProcessChannel:
+async def start(
+    argv: Sequence[str], env: Mapping[str, str] | None = None, running: subprocess.Popen[bytes] | None = None
+) -> ProcessChannel:
+    """`running` is that very command, if it has had a head start."""
     channel = ProcessChannel()
-    await channel.start(argv, env)
+    await channel.start(argv[0], lambda: running or spawn(argv, env))
     return channel

@@ -17,10 +17,9 @@ from . import openssh, process, sshconfig, sshflags
 from .bootstrap import BootError, boot
 from .channel import Channel
 from .errors import DialError
-from .sshquery import DEFAULTS, Queries
+from .headstart import DEFAULTS, FEW, HeadStart
 
 _RETRY_FOR = 40.0
-_FEW = 12  # up to here, ssh processes on all cores finish before asyncssh has been imported and done its logins
 _IN_FLIGHT, _IN_FLIGHT_PER_GATEWAY = 48, 8  # sshd starts to drop logins at ten
 
 _DROPPED = re.compile(r"exchange_identification|Connection (reset|closed|lost)|MaxStartups|[Ss]ession open refused")
@@ -55,10 +54,10 @@ def _failure(said: str, fallback: str) -> DialError:
 
 
 class SshDialer:
-    def __init__(self, ssh: Ssh, lease: float, hosts: int, queries: Queries) -> None:
-        self._queries = queries
+    def __init__(self, ssh: Ssh, lease: float, hosts: int, head_start: HeadStart) -> None:
+        self._head_start = head_start
         self.processes_only = False
-        self._many = hosts > _FEW
+        self._many = hosts > FEW
         self._ssh = ssh
         self._lease = lease
         self._settings: dict[tuple[str, ...], sshconfig.Settings] = {}
@@ -91,9 +90,9 @@ class SshDialer:
         async with self._asking[words]:
             if words not in self._settings:
                 try:
-                    self._settings[words] = sshconfig.parse(await in_thread(lambda: self._queries.answer(words)))
+                    self._settings[words] = sshconfig.parse(await in_thread(lambda: self._head_start.answer(words)))
                 finally:
-                    self._queries.abandon(words)
+                    self._head_start.abandon(words)
         return self._settings[words]
 
     async def _log_in(self, hop: openssh.Hop, pythons: tuple[str, ...]) -> Channel:
@@ -129,7 +128,8 @@ class SshDialer:
     async def _run_ssh(self, hop: openssh.Hop, shared: bool, pythons: tuple[str, ...]) -> Channel:
         argv = openssh.command(hop, self._lease, shared, self._ssh.transport == "auto" and hop.target.plain)
         try:
-            return await boot(await process.start(argv, os.environ | {"SSH_ASKPASS_REQUIRE": "never"}), *pythons)
+            channel = await process.start(argv, os.environ | openssh.NO_PROMPT, self._head_start.take_login(argv))
+            return await boot(channel, *pythons)
         except BootError as error:
             if error.status != 255:
                 raise

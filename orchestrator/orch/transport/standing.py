@@ -16,8 +16,9 @@ from orch.concurrency.tasks import Tasks
 from orch.model.text import InputError
 
 from . import process
-from .channel import SCRIPT, Channel
+from .channel import Channel
 from .errors import DialError
+from .shell import SCRIPT
 
 
 class StandingAgent:
