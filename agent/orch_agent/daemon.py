@@ -140,6 +140,8 @@ class Agent:
             self._probe_server.ask("arrivals", order.window)
         elif isinstance(order, m.AskTrace):
             self._probe_server.ask("trace", ranks=order.ranks)
+        elif isinstance(order, m.DebugLine):
+            self._probe_server.debuggers.answer(order)
         else:
             if isinstance(order, m.Start):
                 self._lease.start_ranks()
@@ -154,7 +156,8 @@ class Agent:
 
     def _restate(self, received: int) -> None:
         self._beat()
-        for message in (*self._facts.values(), *self._probe_server.snapshots(), *self._ranks.backlog.after(received)):
+        probed: list[m.Message] = [*self._probe_server.snapshots(), *self._probe_server.debuggers.states()]
+        for message in (*self._facts.values(), *probed, *self._ranks.backlog.after(received)):
             self._uplink.send(message)
         self._drained = False
 
@@ -211,7 +214,7 @@ class Agent:
 
     def _beat(self) -> None:
         running, self._probe_server.news = self._ranks.running, False
-        pulses = [self._probe_server.pulse(rank, pid, self._now) for rank, pid in running.items()]
+        pulses = self._probe_server.pulses(running, self._now)
         self._next_beat = self._now + self._lease.beat_interval(
             any(pulse["snapshot"] and pulse["waiting"] for pulse in pulses)
         )
@@ -225,7 +228,8 @@ class Agent:
             importing, self._probe_server.importing = self._probe_server.importing, False
             lease = self._lease.end - self._now
             held_back = self._ranks.paused and not wrote
-            self._uplink.send(m.Beat(self._now, time.time(), pulses, usage, wrote, lease, importing, held_back))
+            world = self._probe_server.world
+            self._uplink.send(m.Beat(self._now, time.time(), pulses, usage, wrote, lease, importing, held_back, world))
 
     def _send_output(self) -> None:
         backlog = self._ranks.backlog

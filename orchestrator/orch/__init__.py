@@ -1,3 +1,23 @@
-"""orch: a launcher for multi-node training that ends cleanly whatever fails."""
+"""orch: a launcher for multi-node training that ends cleanly whatever fails.
+
+The Python API is loaded on first use, so that importing the package costs nothing. See docs/python.md.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .api import Cause, InputError, Job, Node, Report, StackGroup, Unreachable, job, jobs, run, submit
 
 __version__ = "0.1.0"
+__all__ = ["Cause", "InputError", "Job", "Node", "Report", "StackGroup", "Unreachable", "job", "jobs", "run", "submit"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'orch' has no attribute {name!r}")
+    from . import api
+
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

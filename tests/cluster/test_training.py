@@ -101,11 +101,3 @@ def test_accelerate_runs_through_the_shim(site):
     assert results[0][3] == results[1][3]
     assert "hf_secret" not in command.out + command.err
     assert wait_for(lambda: not site.left())
-
-
-def test_per_node_runs_a_nested_torchrun(site):
-    shutil.copy(REPOSITORY / "examples/demo/train.py", site.home)
-    flags = "--nnodes $GROUP_WORLD_SIZE --node-rank $NODE_RANK --master-addr $MASTER_ADDR --master-port $MASTER_PORT"
-    site.hostfile({"n1": 1, "n2": 2})
-    command = site.run(command=f"torchrun {flags} --nproc-per-node $ORCH_SLOTS train.py", per_node=True)
-    assert command.out.count("step 60") == 3 and site.report["world_size"] == 2

@@ -129,7 +129,7 @@ class Bench:
         """An attached job. Its `result` is the task that runs it."""
         launch = submission.resolve(JobSpec(script="x.py", **keys), hostfile.parse(hosts, "").hosts, {})
         self.store = Store(self.home)
-        await self.store.disk.run(lambda: self.home.job(launch.id).create(launch.spec))
+        await self.store.disk.run(lambda: self.home.job(launch.id).create(launch))
         runner = Runner(launch, self.store, self.dial)
         runner.begin(launch)
         runner.result = asyncio.create_task(runner.run())
@@ -169,8 +169,8 @@ class Server:
             transport=transport, base_url="http://localhost", headers={"Authorization": "Bearer token"}
         )
 
-    async def submit(self, hosts="", nodes=0, **keys):
-        request = Request(nodes, hostfile.parse(hosts, "").hosts if hosts else ())
+    async def submit(self, hosts="", nodes=0, slots=0, **keys):
+        request = Request(nodes, hostfile.parse(hosts, "").hosts if hosts else (), slots=slots)
         return (await self.service.submit(JobSpec(script="x.py", **keys), request, {}, "/"))["id"]
 
     async def wait(self, job, states=("succeeded", "failed", "cancelled")):

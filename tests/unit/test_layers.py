@@ -19,6 +19,7 @@ LAYERS = [
     "store",
     "runtime",
     "upkeep",
+    "api",
     "web",
     "cli",
 ]

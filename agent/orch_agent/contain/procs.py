@@ -87,6 +87,12 @@ def status_field(pid: int, name: bytes) -> bytes:
     return read_file(f"/proc/{pid}/status").partition(b"\n" + name + b":\t")[2].partition(b"\n")[0]
 
 
+def parse_cores(text: str) -> list[int]:
+    """From a list such as 0-7,16."""
+    spans = (part.partition("-") for part in text.split(",") if part)
+    return [core for first, _, last in spans for core in range(int(first), int(last or first) + 1)]
+
+
 def catches(pid: int, number: int) -> bool:
     return _in_mask(pid, b"SigCgt", number)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from functools import partial
 from tempfile import TemporaryFile
 
 from ..contain.children import Children
@@ -25,16 +26,38 @@ print(json.dumps(found))
 """
 
 
-def inspect(ready: Ready, children: Children) -> Facts:
-    def run(*argv: str) -> tuple[bool, str]:
-        with TemporaryFile() as output:
-            try:
-                status = children.run(argv, ready.env, 30, cwd=ready.workdir, stdout=output, stderr=output)
-            except OSError as error:
-                return False, str(error)
-            output.seek(0)
-            return status == 0, output.read(1 << 20).decode(errors="replace").strip()
+_TORCH_COUNT = "import sys, torch; print(getattr(torch, sys.argv[1]).device_count())"
 
+
+def ask(ready: Ready, children: Children, *argv: str) -> tuple[bool, str]:
+    """Whether the command worked, and what it printed."""
+    with TemporaryFile() as output:
+        try:
+            status = children.run(argv, ready.env, 30, cwd=ready.workdir, stdout=output, stderr=output)
+        except OSError as error:
+            return False, str(error)
+        output.seek(0)
+        return status == 0, output.read(1 << 20).decode(errors="replace").strip()
+
+
+def _count(kind: str, ready: Ready, children: Children) -> int:
+    found = 0
+    if kind in ("gpu", "auto") and (smi := which("nvidia-smi", ready.env, "/")):
+        worked, text = ask(ready, children, smi, "--query-gpu=index,uuid,name", "--format=csv,noheader,nounits")
+        found, listed = len(text.splitlines()) if worked else 0, ready.env.get(DEVICES)
+        if found and listed is not None:
+            names = [name.strip() for name in listed.split(",")]
+            found = sum(int(name) < found if name.isdigit() else name.startswith(("GPU-", "MIG-")) for name in names)
+    elif kind != "cpu" and ready.python:  # another vendor's, which only torch can count
+        worked, text = ask(ready, children, ready.python, "-c", _TORCH_COUNT, "xpu" if kind == "xpu" else "cuda")
+        found = next((int(line) for line in reversed(text.splitlines()) if worked and line.isdigit()), 0)
+    return found or (len(os.sched_getaffinity(0)) if kind in ("cpu", "auto") else 0)
+
+
+def inspect(ready: Ready, children: Children, count: str) -> Facts:
+    if count:
+        return {"count": _count(count, ready, children)} if ready.argv else {}
+    run = partial(ask, ready, children)
     facts: Facts = {"disk": _free(ready.workdir), "shm": _free("/dev/shm"), "devices": ready.env.get(DEVICES)}
     if ready.python:
         worked, text = run(ready.python, "-c", _VERSIONS)

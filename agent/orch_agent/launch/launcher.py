@@ -34,6 +34,7 @@ from ..protocol.messages import (
 from . import environment, network, prepare, spawn
 
 if TYPE_CHECKING:
+    from .numa import Home
     from .sync import Receiver
 
 _DELAY = 3.0  # seconds at one stage of preparing, after which the coordinator is told which
@@ -77,7 +78,7 @@ class Launcher:
         elif isinstance(order, Reach):
             self._work("port", lambda: Reached(network.reach(*order)))
         elif isinstance(order, Inspect):
-            self._work("setup", self._inspect)
+            self._work("setup", partial(self._inspect, order))
         elif isinstance(order, Start) and self._ready:
             if self._port:
                 self._port.free(self._loop)
@@ -131,10 +132,12 @@ class Launcher:
         self._loop.call(lambda: port.serve(self._loop))
         return Prepared(self._ready.workdir, network.candidates(), port.number, port.word)
 
-    def _inspect(self) -> Inspected:
+    def _inspect(self, order: Inspect) -> Inspected:
         from .inspection import inspect
 
-        return Inspected(inspect(self._ready or prepare.Ready("/", "", [], dict(os.environ)), self._children))
+        return Inspected(
+            inspect(self._ready or prepare.Ready("/", "", [], dict(os.environ)), self._children, order.counted)
+        )
 
     def _start(self, order: Start, ready: prepare.Ready) -> Started:
         ready.env[ownership.VARIABLE] = str(self._tag)
@@ -143,13 +146,19 @@ class Launcher:
         self._probe_server.folder = ownership.make_scratch(self._tag, self._probe_files) if order.probe else ""
         self._probe_files.clear()
         probe = (self._probe_server.folder, self._probe_server.name) if self._probe_server.folder else None
-        pids = []
-        for spawned in spawn.start_ranks(order, ready, probe, self._children):
+        pids: list[int] = []
+        homes: list[Home] = []
+        unbound = ""
+        if order.numa:
+            from . import numa
+
+            homes, unbound = numa.homes(ready, len(order.ranks), self._children)
+        for spawned in spawn.start_ranks(order, ready, probe, self._children, homes):
             pids.append(spawned.pid)
             self._loop.call(partial(self._adopt, spawned))
         self._watch_gpus(ready)
         procs.trim_memory()
-        return Started(pids, order.master, int(order.ranks[0].variables["MASTER_PORT"]))
+        return Started(pids, order.master, int(order.ranks[0].variables["MASTER_PORT"]), unbound)
 
     def _adopt(self, spawned: Spawned) -> None:
         self._ranks.add(spawned)

@@ -6,20 +6,26 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from ..contain import procs
 from ..contain.children import Children
 from ..observe.lastwords import LogFile
 from ..observe.ranks import Spawned
 from ..protocol.messages import STDERR, STDOUT, LaunchError, Start
-from . import network
+from . import environment, network
 from .prepare import Ready
+
+if TYPE_CHECKING:
+    from .numa import Home
 
 _F_SETPIPE_SZ = 1031
 _GLOO = "GLOO_SOCKET_IFNAME"
 
 
-def start_ranks(order: Start, ready: Ready, probe: tuple[str, str] | None, children: Children) -> Iterator[Spawned]:
+def start_ranks(
+    order: Start, ready: Ready, probe: tuple[str, str] | None, children: Children, homes: list[Home]
+) -> Iterator[Spawned]:
     """`probe` is the folder that holds it and the socket that it reports to."""
     shared = dict(ready.env)
     if order.shared_network and _GLOO not in shared and (interface := network.gloo_interface(order.master)):
@@ -28,8 +34,16 @@ def start_ranks(order: Start, ready: Ready, probe: tuple[str, str] | None, child
         shared["PYTHONPATH"] = _with_probe(shared.get("PYTHONPATH", ""), probe[0], ready.workdir)
     shared.pop("ORCH_PROBE_PARENT", None)
     shares = _share_cores(order.cores, len(order.ranks)) if order.cores else []
-    for rank, arguments, variables in order.ranks:
-        env = {**shared, **variables, "ORCH_PROBE": f"{probe[1]} {rank} {order.world_size}" if probe else ""}
+    for local, (rank, arguments, variables) in enumerate(order.ranks):
+        level = " launcher" * order.nested
+        env = {**shared, **variables, "ORCH_PROBE": f"{probe[1]} {rank} {order.world_size}{level}" if probe else ""}
+        if order.error_files and probe:
+            env["TORCHELASTIC_ERROR_FILE"] = f"{probe[0]}/error.{rank}.json"
+        if order.own_device:
+            environment.choose_devices(env, [local], "index")
+            env["LOCAL_RANK"] = "0"
+        if homes:
+            homes[local].enter()
         if shares:
             cores = shares[int(env["LOCAL_RANK"])]
             os.sched_setaffinity(0, cores)  # of this thread only; the child inherits it
@@ -79,9 +93,7 @@ def _share_cores(wanted: str, ranks: int) -> list[list[int]]:
             physical.setdefault(siblings or cpu, cpu)
         cores += physical.values()
     else:
-        for part in wanted.split(","):
-            first, _, last = part.partition("-")
-            cores += range(int(first), int(last or first) + 1)
+        cores = procs.parse_cores(wanted)
     each = len(cores) // ranks
     if not each:
         raise LaunchError("start", f"{ranks} ranks cannot be bound to {len(cores)} cores; drop --bind_cores_to_rank")

@@ -24,7 +24,9 @@ class Lines:
         self._open = not data.endswith(b"\n")
         data = self._partial + data
         cut = data.rfind(b"\n") + 1
-        self._redrawing = data.find(b"\r", cut) >= 0 or (self._redrawing and not cut)
+        # A display of several lines, like Rich's, erases them or hides the cursor before it draws them.
+        drawing = data.find(b"\r", cut) >= 0 or (cut < len(data) and (b"\x1b[2K" in data or b"\x1b[?25" in data))
+        self._redrawing = drawing or (self._redrawing and not cut)
         if self._redrawing or len(data) - cut >= PIECE:
             cut = len(data)
         self._partial = data[cut:]

@@ -20,7 +20,9 @@ class Probe:
         self.socket = connection
         self.pid = pid
         self.rank = -1
-        self.role = "python"  # or "member" when it is this rank of the job's world, or a DataLoader's "worker"
+        # Or "member" when it is this rank of the job's world, a DataLoader's "worker", or the line to a "debugger".
+        self.role = "python"
+        self.world = 0  # if a nested launcher started it, the size of the world that `rank` is in
         self.open = True
         self.heard = 0.0
         self.dump_descriptor = -1
@@ -59,8 +61,10 @@ class Probe:
 
     def has_gone(self, now: float) -> bool:
         """Peers can expect nothing more of it. A crashed process is left to end, since a wrapper may then retry."""
-        if self.last is None or not self.open:
-            return self.last is not None
+        if self.last is None or (self.world and self.error):  # a nested launcher may start a crashed worker again
+            return False
+        if not self.open:
+            return True
         return not self.error and self._clock(now) - self._ended_at > _ENDING
 
     def issued(self) -> dict[str, int]:

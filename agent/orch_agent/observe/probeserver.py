@@ -15,6 +15,7 @@ from ..protocol import evidence
 from ..protocol.messages import Arrivals, AskStacks, Message, ProbeFailed, Snapshot, Stacks
 from . import stacks
 from .aborts import tears_down
+from .debuggers import Debuggers
 from .master import MasterCheck
 from .probes import Probe
 from .redaction import Redactor
@@ -31,6 +32,8 @@ class ProbeServer:
         self.importing = False  # since the last beat
         self.news = False  # a snapshot counts only once a beat has vouched for it
         self.probes: dict[int, Probe] = {}  # the one that speaks for each rank
+        self.nested: dict[int, Probe] = {}  # the same for the workers of a rank that is a launcher, by their own ranks
+        self.debuggers = Debuggers(send)
         self.redactor = Redactor()
         self._loop = loop
         self._send = send
@@ -52,13 +55,28 @@ class ProbeServer:
         probe = self.probes.get(rank)
         return probe.pid if probe and probe.open else 0
 
-    def pulse(self, rank: int, pid: int, now: float) -> evidence.Pulse:
-        process = procs.read(self.pid(rank) or pid)
+    @property
+    def world(self) -> int:
+        return next((probe.world for probe in self.nested.values()), 0)
+
+    @property
+    def _watched(self) -> dict[int, Probe]:
+        """Those that make the collectives."""
+        return self.nested or self.probes
+
+    def pulses(self, running: dict[int, int], now: float) -> list[evidence.Pulse]:
+        """`running` maps the ranks that we started to their pids."""
+        if self.nested and running:
+            return [self._pulse(rank, probe.pid if probe.open else 0, now) for rank, probe in self.nested.items()]
+        return [self._pulse(rank, self.pid(rank) or pid, now) for rank, pid in running.items()]
+
+    def _pulse(self, rank: int, pid: int, now: float) -> evidence.Pulse:
+        process = procs.read(pid)
         pulse: evidence.Pulse = {
             "rank": rank, "visibility": "unseen", "collectives": 0, "moves": 0, "waiting": False, "unfinished": False,
             "snapshot": 0, "master": "",
         }  # fmt: skip
-        if probe := self.probes.get(rank):
+        if probe := self._watched.get(rank):
             pulse.update(probe.progress)  # type: ignore[typeddict-item]
             pulse["waiting"] &= probe.open and not probe.last
             if probe.has_gone(now) and probe.snapshot is not probe.last:
@@ -71,7 +89,7 @@ class ProbeServer:
         return pulse
 
     def snapshots(self) -> list[Snapshot]:
-        return [Snapshot(rank, probe.serial, probe.snapshot) for rank, probe in self.probes.items() if probe.snapshot]
+        return [Snapshot(p.rank, p.serial, p.snapshot, p.world) for p in self._watched.values() if p.snapshot]
 
     def catch_up(self) -> None:
         """Read all that the probes have sent, since a rank's exit can be seen before its last words."""
@@ -85,29 +103,32 @@ class ProbeServer:
                         self._read(probe)
 
     def ask(self, question: str, argument: int = 0, ranks: Iterable[int] | None = None) -> None:
-        self._ask([probe for rank, probe in self.probes.items() if ranks is None or rank in ranks], question, argument)
+        self._ask(
+            [probe for rank, probe in self._watched.items() if ranks is None or rank in ranks], question, argument
+        )
 
     def ask_stacks(self, request: AskStacks, now: float) -> None:
         self._asked.append((request, now + _STACK_WAIT))
-        self._ask([*self.probes.values(), *self._workers()], "stack")
+        self._ask([*self._watched.values(), *self._workers()], "stack")
 
     def answer_stacks(self, running: dict[int, int], now: float) -> None:
         """Reply once every probe has answered or had its time. `running` maps ranks to pids."""
         if not self._asked:
             return
-        workers = self._workers()
-        silent = {rank: probe for rank, probe in self.probes.items() if probe.open and not probe.inside}
+        workers, watched = self._workers(), self._watched
+        running = {rank: probe.pid for rank, probe in self.nested.items() if probe.open} if self.nested else running
+        silent = {rank: probe for rank, probe in watched.items() if probe.open and not probe.inside}
         answered = all(probe.last for probe in silent.values()) and all(worker.inside for worker in workers)
         while self._asked and (answered or now >= self._asked[0][1]):
             request, table = self._asked.pop(0)[0], procs.table()
             entries = {
-                rank: stacks.entry(rank, pid, self.probes.get(rank), [w for w in workers if w.rank == rank], table)
+                rank: stacks.entry(rank, pid, watched.get(rank), [w for w in workers if w.rank == rank], table)
                 for rank, pid in running.items()
             }
             for rank, text in stacks.dump(silent, self.folder).items() if request.last_resort and silent else ():
                 if rank in entries:
                     entries[rank]["dump"] = text
-            self._send(Stacks(request.request, list(entries.values())))
+            self._send(Stacks(request.request, list(entries.values()), self.world))
 
     def _workers(self) -> list[Probe]:
         return [probe for probe in self._connected if probe.role == "worker"]
@@ -142,6 +163,7 @@ class ProbeServer:
             self._connected.remove(probe)
             self._loop.forget(probe.socket.fileno())
             probe.socket.close()
+            self.debuggers.closed(probe)
 
     def _hear(self, probe: Probe, kind: str, body: Any) -> None:
         probe.heard = time.monotonic()
@@ -168,6 +190,8 @@ class ProbeServer:
         elif kind == "settings":
             probe.survives_errors = not tears_down(body)
             self.redactor.learn(body)
+        elif kind == "debug":
+            self.debuggers.hear(probe, body)
         elif kind == "stack":
             probe.inside = body
         elif kind == "arrivals":
@@ -175,10 +199,19 @@ class ProbeServer:
 
     def _greet(self, probe: Probe, hello: dict[str, Any]) -> None:
         probe.rank, probe.role, probe.dump_descriptor = hello["rank"], hello["role"], hello["dump"]
-        current = self.probes.get(probe.rank)
+        probe.world = hello.get("world", 0)
+        if probe.role in ("worker", "debugger"):
+            return
+        speakers = self.nested if probe.world else self.probes
+        current = speakers.get(probe.rank)
+        again = current and not current.open  # its launcher has started the workers anew
+        if (probe.world and (again or probe.world != self.world)) or (not probe.world and probe.member):
+            for rank in [rank for rank, old in self.nested.items() if not old.open]:
+                del self.nested[rank]
+            current = speakers.get(probe.rank)
         # A helper that runs after the training, in a wrapper script, must not hide how the training ended.
-        if probe.member or (probe.role != "worker" and (not current or not current.member or current.pid == probe.pid)):
-            self.probes[probe.rank] = probe
+        if probe.member or not current or not current.member or current.pid == probe.pid:
+            speakers[probe.rank] = probe
 
     def _publish(self, probe: Probe, view: evidence.Snapshot | None) -> None:
         probe.snapshot, probe.serial = view, 0
@@ -187,9 +220,9 @@ class ProbeServer:
             probe.master_check = None
         elif not probe.master_check:
             probe.master_check = MasterCheck(os.fsencode(claim["address"]), claim["port"])
-        if view and probe is self.probes.get(probe.rank):
+        if view and probe is self._watched.get(probe.rank):
             probe.serial = self._serial = self._serial + 1
-            self._send(Snapshot(probe.rank, probe.serial, view))
+            self._send(Snapshot(probe.rank, probe.serial, view, probe.world))
             self.news = True
 
     def _clean(self, error: evidence.Error, told: bool) -> evidence.Error:

@@ -102,6 +102,8 @@ class Ranks:
             self._followed = now
             for rank, file in self._files.items():
                 self._hear(rank, STDERR, file.take())
+        if self._probe_server.debuggers.active:  # a crash may be what it is looking at
+            return
         for rank in self.running.keys() - self._lingering:
             if self._is_aborting(rank, now) or self._has_crashed(rank, now):
                 self._lingering.add(rank)
@@ -120,15 +122,22 @@ class Ranks:
             and (probe.pid == self.started[rank] or rank not in self._lingering)  # behind a wrapper it has had its time
         }
 
+    @property
+    def _nested(self) -> list[Probe]:
+        return sorted(self._probe_server.nested.values(), key=lambda w: w.error_at if w.error else float("inf"))
+
     def _has_crashed(self, rank: int, now: float) -> bool:
+        patience = max(_WRAPPED_LINGER, self._lease.grace)
+        # A nested launcher cannot know of a worker's crash until the worker exits.
+        if any(w.crashed and w.open and w.stuck and now - w.error_at > patience for w in self._nested):
+            return True
         probe = self._probe_server.probes.get(rank)
         if not (probe and probe.crashed and probe.open and probe.stuck):
             return False
         if probe.pid == self.started[rank]:
             return now - probe.error_at > _LINGER
         # Its wrapper may expect the failure and retry, unless the wrapper has long waited for it alone.
-        overdue = now - probe.error_at > max(_WRAPPED_LINGER, self._lease.grace)
-        return overdue and (probe.member or self._workers(rank) == [probe.pid])
+        return now - probe.error_at > patience and (probe.member or self._workers(rank) == [probe.pid])
 
     def _is_aborting(self, rank: int, now: float) -> bool:
         log, probe = self._words[rank].aborts, self._probe_server.probes.get(rank)
@@ -178,6 +187,7 @@ class Ranks:
             abort=self._abort(rank, status, told),
             oom=self.oom.evidence(now) if killed else "",
             seen=False,
+            workers=[_of_worker(worker)._asdict() for worker in self._nested],
         )
         if probe is None:
             return outcome
@@ -188,7 +198,7 @@ class Ranks:
         return outcome._replace(
             error=error,
             issued=probe.issued(),
-            collectives=probe.progress["collectives"],
+            collectives=max(each.progress["collectives"] for each in (probe, *self._nested)),
             left=probe.left,
             last=probe.last,
             seen=True,
@@ -208,7 +218,7 @@ class Ranks:
         words.feed(stream, data)
         if words.aborts.watchdog and rank not in self._aborting:
             self._aborting[rank] = self._lease.stopping
-            self._probe_server.ask("stack", ranks=[rank])
+            self._probe_server.ask("stack", ranks=[] if self._nested else [rank])
 
     def _drain(self, key: tuple[int, int]) -> None:
         with suppress(BlockingIOError):
@@ -229,3 +239,19 @@ class Ranks:
         self.backlog.add(*key, self._lines[key].finish())
         self._loop.forget(self._pipes[key])
         os.close(self._pipes.pop(key))
+
+
+def _of_worker(probe: Probe) -> Outcome:
+    """It is not our child, so all that we know of its end is what it said. One that said nothing was stopped."""
+    error = probe.error if probe.error and probe.error["state"] != "handling" else None
+    return Outcome(
+        probe.rank,
+        exited=not probe.open,
+        status=error["status"] if error else 0,
+        told=error["told"] if error else probe.open or not probe.left,
+        error=error,
+        issued=probe.issued(),
+        collectives=probe.progress["collectives"],
+        left=probe.left,
+        last=probe.last,
+    )

@@ -30,7 +30,8 @@ _LOADER = "torch.utils.data._utils.worker"
 
 
 class Reporter:
-    def __init__(self, folder: str, name: str, rank: int, world: int) -> None:
+    def __init__(self, folder: str, name: str, rank: int, world: int, nested: bool) -> None:
+        self._nested = nested
         self._folder = folder
         self._name = name
         self._rank = rank
@@ -64,7 +65,8 @@ class Reporter:
             self._connection = Connection(self._name, "" if self._worker else f"{self._folder}/dump.{self._pid}")
             self._progress, self._snapshot, self._reported = None, None, (None, False)
         role = "worker" if self._worker else "member" if self._member else "python"
-        self._send("hello", {"rank": self._rank, "role": role, "dump": self._connection.dump_descriptor})
+        hello = {"rank": self._rank, "role": role, "dump": self._connection.dump_descriptor}
+        self._send("hello", {**hello, "world": self._world if self._nested else 0})
         if not self._worker:
             self._send_settings()
 

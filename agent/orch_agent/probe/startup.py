@@ -5,21 +5,38 @@ from __future__ import annotations
 import os
 import sys
 
+from .frames import STANDARD
 from .reporter import Reporter, signals
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MOST_RANKS = 1_000_000
 _RECORDED_CALLS = "2000"  # the default of the versions that record by themselves
 
 
 def install(folder: str) -> None:
     if _in_subinterpreter():
         return  # it cannot be closed while it has a thread
-    name, rank, world = os.environ["ORCH_PROBE"].split()
+    name, rank, world, *level = os.environ["ORCH_PROBE"].split()
+    if level == ["launcher"] and (place := _place_of_worker(rank, world)):
+        rank, world, level = *place, ["worker"]
+        os.environ["ORCH_PROBE"] = f"{name} {rank} {world} worker"
+        os.environ.pop("ORCH_PROBE_PARENT", None)
     outermost = os.environ.setdefault("ORCH_PROBE_PARENT", str(os.getpid())) == str(os.getpid())
-    reporter = Reporter(folder, name, int(rank), int(world))
+    reporter = Reporter(folder, name, int(rank), int(world), nested=level == ["worker"])
     if outermost:
         reporter.connect()
         reporter.start()
-    sys.meta_path.insert(0, _OnImport(reporter))
+    sys.meta_path.insert(0, _OnImport(reporter, name, int(rank)))
+
+
+def _place_of_worker(rank: str, world: str) -> tuple[str, str] | None:
+    """The rank and world size, if a launcher like torchrun has given this process its own."""
+    own = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    valid = all(text.isdecimal() for text in own) and int(own[0]) < int(own[1]) <= _MOST_RANKS
+    return own if valid and (own != (rank, world) or "ROLE_RANK" in os.environ) else None
 
 
 def _in_subinterpreter() -> bool:
@@ -34,19 +51,38 @@ def _in_subinterpreter() -> bool:
 
 
 class _OnImport:
-    """A finder that finds nothing. It acts just before torch.distributed is imported."""
+    """A finder that acts just before torch.distributed is imported, and just after pdb is."""
 
-    def __init__(self, reporter: Reporter) -> None:
+    def __init__(self, reporter: Reporter, name: str, rank: int) -> None:
         self._reporter = reporter
+        self._address = name, rank
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "torch.distributed":
-            try:
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> Any:
+        try:
+            if name == "pdb":
+                return self._find_pdb()
+            if name == "torch.distributed":
                 _turn_recorder_on()
                 # A Python child of a rank is usually a helper, so only one that might join the group is watched.
                 self._reporter.start()
-            except Exception:
-                return
+        except Exception:
+            pass
+        return None
+
+    def _find_pdb(self) -> Any:
+        spec = sys.modules["_frozen_importlib_external"].PathFinder.find_spec("pdb")
+        if not spec.origin.startswith(STANDARD):
+            return None
+
+        def execute(module: Any) -> None:
+            del spec.loader.exec_module
+            spec.loader.exec_module(module)
+            debugger.adapt(module, *self._address)
+
+        from . import debugger
+
+        spec.loader.exec_module = execute
+        return spec
 
 
 def _turn_recorder_on() -> None:

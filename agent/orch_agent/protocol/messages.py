@@ -11,7 +11,7 @@ The coordinator states what it wants and the agent states what is so. Both are s
 re-attach does.
 """
 
-from typing import Literal, NamedTuple, Optional, TypedDict, Union
+from typing import Any, Literal, NamedTuple, Optional, TypedDict, Union
 
 from . import evidence
 
@@ -31,6 +31,8 @@ GUARDIAN_SLACK = 1.0  # how far an agent may overrun its lease and grace before 
 
 Contact = Literal["", "silent", "closed", "expired"]  # how the two ends lost touch, if that is what happened
 Stage = Literal["sync", "folder", "setup", "program"]
+# A debugger waits at its "prompt", is "busy" with a command, or lets the script run: for a "step", or for good.
+DebugState = Literal["prompt", "busy", "step", "resumed"]
 
 
 class EnvStep(NamedTuple):
@@ -80,6 +82,7 @@ class Facts(TypedDict, total=False):
     gpus: str  # this and the next two are nvidia-smi's output
     gpu_error: str
     gpu_processes: str
+    count: int  # if Inspect asked for one
 
 
 # Coordinator to node
@@ -141,6 +144,10 @@ class Start(NamedTuple):
     probe: bool
     cores: str = ""  # "all", or a list such as "0-7,16", to share among the ranks
     log_prefix: str = ""  # send output to <prefix>_rank<N>.log instead
+    nested: bool = False  # each rank may be a launcher, whose workers are to be watched
+    numa: bool = False
+    own_device: bool = False  # each rank sees only its own GPU, and has LOCAL_RANK 0
+    error_files: bool = False  # set TORCHELASTIC_ERROR_FILE
 
 
 class Stop(NamedTuple):
@@ -174,8 +181,13 @@ class AskTrace(NamedTuple):
     ranks: list[int]
 
 
+class DebugLine(NamedTuple):
+    rank: int
+    text: str  # with its line end; empty for the end of input
+
+
 class Inspect(NamedTuple):
-    pass
+    counted: str = ""  # gpu, auto, cpu or xpu: give only the number of those, as torchrun counts them
 
 
 class Blobs(NamedTuple):
@@ -223,6 +235,7 @@ class Beat(NamedTuple):
     lease: float = 0  # seconds that the agent may still run unheard
     importing: bool = False  # a rank has loaded modules since the last Beat
     held_back: bool = False  # no output was read since the last Beat, because earlier output is still being sent
+    world: int = 0  # above 0, the ranks in this message are a nested launcher's workers, and this is their number
 
 
 class Preparing(NamedTuple):
@@ -252,6 +265,7 @@ class Started(NamedTuple):
     pids: list[int]
     master: str = ""  # with the port, for a server whose predecessor could not store them
     port: int = 0
+    unbound: str = ""  # why ranks could not be bound as `numa` asks
 
 
 class Outcome(NamedTuple):
@@ -271,6 +285,7 @@ class Outcome(NamedTuple):
     abort: Optional[evidence.Abort] = None
     last: Optional[evidence.Snapshot] = None  # taken when its script ended
     tail_is_last: bool = True  # nothing came on stdout after `tail`
+    workers: list[dict[str, Any]] = []  # if the rank is a launcher, the fields of an Outcome for each, errors first
 
 
 class Stopping(NamedTuple):
@@ -303,11 +318,21 @@ class Snapshot(NamedTuple):
     rank: int
     serial: int
     view: evidence.Snapshot
+    world: int = 0  # as in Beat
 
 
 class Stacks(NamedTuple):
     request: int
     ranks: list[evidence.Stack]
+    world: int = 0  # as in Beat
+
+
+class Debugging(NamedTuple):
+    rank: int
+    state: DebugState
+    place: str
+    offset: int  # of `text`, in all that the rank's debuggers have printed
+    text: str
 
 
 class Arrivals(NamedTuple):
@@ -335,6 +360,7 @@ Message = Union[
     Attach, Clean, Lease, Prepare, Reach, Start, Stop, Kill, Signal, Credit, AskStacks, AskArrivals, Inspect, Blobs,
     Release, Hello, Refused, Gone, Cleaned, Beat, Prepared, LaunchFailed, Reached, Started, Outcome, Stopping, Empty,
     Output, Drained, Snapshot, Stacks, Arrivals, Want, Inspected, AskTrace, ProbeFailed, Preparing,
+    Debugging, DebugLine,
 ]  # fmt: skip
 
 NEEDS: dict[type, str] = {AskTrace: TRACE}

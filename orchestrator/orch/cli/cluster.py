@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from urllib.parse import quote
 
-from orch.inputs import hostfile, jobfile, submission
+from orch.inputs import hostfile, hostlist, jobfile, submission
 from orch.model.hosts import Host
 from orch.model.launch import Launch
 from orch.model.report import NodeUse
@@ -35,7 +35,7 @@ _LEVELS: dict[str, Line] = {"ok": ("ok", GREEN), "warn": ("warn", YELLOW), "fail
 
 def load(path: str, job: str | None, overrides: list[str] | None, include: str = "", exclude: str = "") -> Launch:
     """Without a job file, a stand-in that needs only the home folder and the interpreter."""
-    listed = hostfile.read(path).hosts
+    listed = hostlist.read(path).hosts
     if job:
         spec = submission.read_job(job, overrides or [], listed)
     else:

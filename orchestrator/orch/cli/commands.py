@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from .manner import Manner
+
 app = typer.Typer(
     help="Launch multi-node training that ends cleanly whatever fails.",
     no_args_is_help=True,
@@ -28,10 +30,21 @@ Job = Annotated[
     Argument(help="An id, a unique prefix or a name. Default: the latest job.", autocompletion=_complete_job),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Hostfile = Annotated[str, Argument(help="Lines of `host slots=N`.")]
+Hostfile = Annotated[str, Argument(help="A file of `host slots=N` lines, or a list such as n[1-4]:8.")]
 Include = Annotated[str, Option("--include", "-i", help="Hosts and slots to use, as in n1@n2:0,2.")]
 Exclude = Annotated[str, Option("--exclude", "-e", help="Hosts and slots to leave out.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a job key, as in restart.max=3.")]
+Jobs = Annotated[
+    list[str] | None,
+    Argument(help="Ids, unique prefixes or names. Default: the latest job.", autocompletion=_complete_job),
+]
+ReportFile = Annotated[str | None, Option(metavar="FILE", help="Write the report there when the job ends.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Print the plan and connect to nothing.")]
+PlanAsJson = Annotated[bool, Option("--json", help="With --dry-run: print it as a report.")]
+Detach = Annotated[bool, Option("--detach", "-d", help="Hand the job to the server, and print its id.")]
+Ranks = Annotated[str | None, Option(metavar="LIST", help="Show the output of these ranks alone, as in 0,8-11.")]
+Listen = Annotated[str | None, Option(metavar="HOST:PORT", help="For the dashboard. Default: a free port.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Of orch's own words, show only warnings and failures.")]
 
 
 def _version(wanted: bool) -> None:
@@ -50,33 +63,63 @@ def _options(
 
 
 @app.command()
+def run() -> None:
+    """Run a script with torchrun's flags, here or with -H on many hosts; see `orch run --help`."""
+
+
+@app.command()
+def torchrun() -> None:
+    """Another name for `orch run`."""
+
+
+@app.command()
 def submit(
-    files: Annotated[list[str], Argument(metavar="HOSTFILE JOB.yaml", help="With --slurm or --nodes, only JOB.yaml.")],
-    report: Annotated[str | None, Option(metavar="FILE", help="Write the report there when the job ends.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and connect to nothing.")] = False,
-    as_json: Annotated[bool, Option("--json", help="With --dry-run: print it as a report.")] = False,
+    context: typer.Context,
+    files: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="HOSTS JOB.yaml [-- ARGS]", help="A hostfile or a list. With --slurm or a pool, only JOB.yaml."
+        ),
+    ] = None,
+    report: ReportFile = None,
+    dry_run: DryRun = False,
+    as_json: PlanAsJson = False,
     include: Include = "",
     exclude: Exclude = "",
     overrides: Set = None,
-    detach: Annotated[bool, Option("--detach", "-d", help="Hand the job to the server, and print its id.")] = False,
+    detach: Detach = False,
     nodes: Annotated[int | None, Option(min=1, help="With --detach: take this many nodes from the pool.")] = None,
+    slots: Annotated[int | None, Option(min=1, help="With --detach: take only this many slots, on any node.")] = None,
     slurm: Annotated[bool, Option("--slurm", help="Take the hosts from the Slurm allocation.")] = False,
-    listen: Annotated[str | None, Option(metavar="HOST:PORT", help="For the dashboard. Default: a free port.")] = None,
-    quiet: Annotated[
-        bool, Option("--quiet", "-q", help="Of orch's own words, show only warnings and failures.")
-    ] = False,
+    ranks: Ranks = None,
+    listen: Listen = None,
+    quiet: Quiet = False,
 ) -> None:
-    """Run a job, stream its output and exit with its status."""
+    """Run a job file, stream its output and exit with its status. ARGS are added to the job's args."""
     from . import submit as work
 
-    order = work.Order(files, include, exclude, overrides or [], slurm, nodes)
-    work.check_flags(order, detach, dry_run, as_json, report)
-    if dry_run:
-        work.dry_run(order, as_json, report)
-    elif detach:
-        work.detach(order)
-    else:
-        raise SystemExit(work.attach(order, report, listen, quiet))
+    flags = work.SubmitFlags(files or [], context.obj, include, exclude, overrides or [], slurm, nodes or 0, slots or 0)
+    raise SystemExit(work.submit(flags, Manner(detach, dry_run, as_json, report, listen, quiet, ranks)))
+
+
+@app.command()
+def rerun(
+    context: typer.Context,
+    job: Job = None,
+    overrides: Set = None,
+    detach: Detach = False,
+    report: ReportFile = None,
+    dry_run: DryRun = False,
+    as_json: PlanAsJson = False,
+    ranks: Ranks = None,
+    listen: Listen = None,
+    quiet: Quiet = False,
+) -> None:
+    """Run a stored job again, as a new job. Words after -- are added to its args."""
+    from . import submit as work
+
+    manner = Manner(detach, dry_run, as_json, report, listen, quiet, ranks)
+    raise SystemExit(work.rerun(job, overrides or [], context.obj, manner))
 
 
 @app.command()
@@ -106,14 +149,25 @@ def status(job: Job = None, as_json: Json = False) -> None:
 @app.command()
 def logs(
     job: Job = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the job ends.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing, with warnings, until the verdict.")] = False,
     rank: Annotated[int | None, Option(help="Only this rank, without prefixes.")] = None,
+    ranks: Ranks = None,
     attempt: Annotated[int | None, Option(help="Default: the latest.")] = None,
 ) -> None:
     """Print stored and live output."""
-    from . import jobs
+    from . import logs as work
 
-    jobs.logs(job, follow, rank, attempt)
+    work.logs(job, follow, rank, ranks, attempt)
+
+
+@app.command()
+def attach(
+    job: Job = None, rank: Annotated[int | None, Option(help="Default: each that waits, in turn.")] = None
+) -> None:
+    """Join a rank that waits in a debugger. Ctrl-C and Ctrl-D leave it waiting."""
+    from . import attach as work
+
+    work.attach(job, rank)
 
 
 @app.command()
@@ -134,12 +188,12 @@ def debug(job: Job = None) -> None:
 
 @app.command()
 def cancel(
-    job: Job = None, force: Annotated[bool, Option("--force", help="KILL at once.")] = False, as_json: Json = False
+    job: Jobs = None, force: Annotated[bool, Option("--force", help="KILL at once.")] = False, as_json: Json = False
 ) -> None:
-    """Stop a job, and return once it has ended."""
+    """Stop jobs, and return once they have ended."""
     from . import jobs
 
-    jobs.cancel(job, force, as_json)
+    jobs.cancel(job or [], force, as_json)
 
 
 @app.command()
@@ -151,11 +205,11 @@ def signal(words: Annotated[list[str], Argument(metavar="[JOB] SIGNAL")], as_jso
 
 
 @app.command()
-def wait(job: Job = None, as_json: Json = False) -> None:
-    """Wait for a job, and exit with its status."""
+def wait(job: Jobs = None, as_json: Json = False) -> None:
+    """Wait for jobs, and exit with the status of the first that did not succeed."""
     from . import jobs
 
-    raise SystemExit(jobs.wait(job, as_json))
+    raise SystemExit(jobs.wait(job or [], as_json))
 
 
 @app.command()
@@ -235,16 +289,19 @@ def server(
     allow_host: Annotated[list[str] | None, Option(metavar="NAME", help="Another name that clients use.")] = None,
     stop: Annotated[bool, Option("--stop", help="Stop the running server. Jobs last until their lease ends.")] = False,
     as_before: Annotated[bool, Option("--as-before", help="Take all settings from the last server.")] = False,
+    detach: Annotated[
+        bool, Option("--detach", "-d", help="Start it in the background, and return once it answers.")
+    ] = False,
 ) -> None:
-    """Run the standing coordinator in the foreground."""
+    """Run the standing coordinator."""
     from . import daemons
 
     if stop:
         daemons.stop_server()
     elif as_before:
-        daemons.server_as_before()
+        daemons.server_as_before(detach)
     else:
-        daemons.server(listen, pool, no_pool, tls_cert, tls_key, insecure, allow_host or [])
+        daemons.server(listen, pool, no_pool, tls_cert, tls_key, insecure, allow_host or [], detach)
 
 
 @app.command()

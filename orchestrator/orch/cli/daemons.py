@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from orch.concurrency.spool import Spool
 from orch.concurrency.tasks import Tasks
-from orch.inputs import hostfile
+from orch.inputs import hostlist
 from orch.model.text import InputError, fold_hosts, printable
 from orch.runtime import debuglog, sockets
 from orch.runtime.client import LocalClient, Unreachable, foreign_server
@@ -51,7 +51,14 @@ def token(role: str) -> str:
 
 
 def server(
-    listen: str, pool: str | None, no_pool: bool, cert: str | None, key: str | None, insecure: bool, names: list[str]
+    listen: str,
+    pool: str | None,
+    no_pool: bool,
+    cert: str | None,
+    key: str | None,
+    insecure: bool,
+    names: list[str],
+    detach: bool,
 ) -> None:
     if bool(cert) != bool(key):
         raise InputError("--tls-cert and --tls-key go together; give both")
@@ -59,15 +66,38 @@ def server(
         raise InputError("--pool and --no-pool contradict each other; give one")
     home = Home()
     if pool or no_pool:
-        hosts = hostfile.read(pool).hosts if pool else ()
+        hosts = hostlist.read(pool).hosts if pool else ()
     else:
         hosts = Disk(home.path).call(lambda: ServerSettings.load(home)).pool
     cert, key = (path and os.path.abspath(path) for path in (cert, key))
-    _run_server(home, ServerSettings(listen, hosts, cert, key, insecure, names), any_port=listen == "auto")
+    settings = ServerSettings(listen, hosts, cert, key, insecure, names)
+    if not detach:
+        _run_server(home, settings, any_port=listen == "auto")
+        return
+    flags = [f"--listen={listen}", *["--no-pool"] * no_pool, *["--insecure"] * insecure]
+    flags += [f"--pool={os.path.abspath(pool) if os.path.isfile(pool) else pool}"] if pool else []
+    flags += [f"--tls-cert={cert}", f"--tls-key={key}"] if cert else []
+    _start_in_background(home, [*flags, *(f"--allow-host={name}" for name in names)])
 
 
-def server_as_before() -> None:
+def _start_in_background(home: Home, flags: list[str]) -> None:
+    client = LocalClient(home)
+    if client.server_runs:
+        raise InputError(_already_runs(home))
+    client.start_server(flags)
+    print(f"orch: the server runs, and logs to {home.path}/server.log; `orch server --stop` ends it", file=sys.stderr)
+    dashboard()
+
+
+def _already_runs(home: Home) -> str:
+    return f"a server already runs for {home.path}; end it with `orch server --stop`"
+
+
+def server_as_before(detach: bool) -> None:
     home = Home()
+    if detach:
+        _start_in_background(home, ["--as-before"])
+        return
     _run_server(home, Disk(home.path).call(lambda: ServerSettings.load(home)), any_port=True)
 
 
@@ -86,8 +116,7 @@ def _take_place(home: Home, settings: ServerSettings, any_port: bool) -> tuple[s
     try:
         home.create()
         if not home.server_lock.take(wait=1):
-            runs = f"a server already runs for {home.path}; end it with `orch server --stop`"
-            raise InputError(foreign_server(home) or runs)
+            raise InputError(foreign_server(home) or _already_runs(home))
         try:
             address = "127.0.0.1:8470" if settings.listen == "auto" else settings.listen
             tcp = sockets.listen_tcp(address, settings.insecure or settings.tls)

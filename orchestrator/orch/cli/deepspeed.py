@@ -12,6 +12,7 @@ from orch.store.files import write_private
 from orch.store.home import Home
 
 from . import foreground, submit
+from .manner import Manner
 
 _SHIM_MARK = "# orch's deepspeed shim"
 
@@ -36,7 +37,7 @@ def run(argv: Sequence[str], python: str | None = None, exports: Sequence[str] =
             raise InputError(f"--save_pid: cannot write {pid_file}: {error.strerror}") from None
         print(f"launcher pid: {os.getpid()}", flush=True)
     try:
-        return foreground.run(launch, notes, report_path, None, quiet)
+        return foreground.run(launch, notes, Manner(report=report_path, quiet=quiet))
     finally:
         if pid_file:
             pid_file.unlink(missing_ok=True)

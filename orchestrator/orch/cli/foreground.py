@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -20,11 +21,13 @@ from orch.machines import restart
 from orch.machines.events import Cancel, Force
 from orch.model import timeouts
 from orch.model.launch import Launch
+from orch.model.plan import Plan
+from orch.model.prefix import label
 from orch.model.report import LogEvent, Report
-from orch.model.text import InputError, count
+from orch.model.text import InputError, count, parse_ranks
 from orch.runtime import debuglog, sockets
 from orch.runtime.runner import InternalError, Runner
-from orch.runtime.terminal import Terminal
+from orch.runtime.terminal import Terminal, is_in_foreground
 from orch.store.disk import DiskHangs
 from orch.store.folder import JobFolder
 from orch.store.home import Home
@@ -32,16 +35,16 @@ from orch.store.store import Store, with_snapshot
 from orch.store.writer import Writer
 from orch.transport.dialer import Dialer
 from orch.transport.headstart import HeadStart
+from orch_agent.protocol.messages import STDERR, STDOUT
 
 from . import verdict
+from .manner import Manner
 from .reportfile import ReportFile
 from .status import BROKEN_PIPE, NO_COORDINATOR
 
 if TYPE_CHECKING:
     from orch.web.app import Server
 
-_ROUTINE = ("starting", "running", "signal", "unmonitored")
-_SUMMED_UP = ("clean", "succeeded", "failed", "cancelled")
 _NOTIFY_LIMIT = 4.0
 _LAST_OUTPUT = 3.0  # what a slow reader gets after a failure; after a success it may take its time
 _PAUSE = 10.0  # but one that has read nothing for this long is given up
@@ -53,20 +56,21 @@ def raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
-def run(
-    launch: Launch,
-    notes: list[str],
-    report_path: str | None,
-    listen: str | None,
-    quiet: bool,
-    head_start: HeadStart | None = None,
-) -> int:
-    destination, store = ReportFile(report_path), Store(Home())
+def run(launch: Launch, notes: list[str], manner: Manner, head_start: HeadStart | None = None) -> int:
+    destination, store = ReportFile(manner.report), Store(Home())
+    plan = Plan(launch, launch.active, 1)
+    only = parse_ranks(manner.ranks, plan.world_size)
+    shown = sum(
+        plan.shows(at, rank, STDOUT) or plan.shows(at, rank, STDERR) for at in plan.placements for rank in at.ranks
+    )
+    terminal = Terminal(shown, only, manner.plain)
+    widest = len(label(plan.world_size - 1, max((host.name for host in launch.hosts), key=len)))
+    launch = replace(launch, options=replace(launch.options, defaults=terminal.variables(widest)))
     raise_file_limit()
     with ExitStack() as stack:
         writer = Offloaded(Writer(store.home, launch.id))
         stack.callback(writer.end)
-        listeners = [stack.enter_context(sockets.listen_tcp(listen or "127.0.0.1:0", exposed_ok=False))]
+        listeners = [stack.enter_context(sockets.listen_tcp(manner.listen or "127.0.0.1:0", exposed_ok=False))]
         folder = store.home.job(launch.id)
         try:
             launch, held, unix = store.disk.call(lambda: _set_up(launch, store.home, folder), timeouts.NEVER)
@@ -79,7 +83,8 @@ def run(
 
         async def main() -> int:
             dialer = Dialer(launch, head_start=head_start)
-            return await Foreground(launch, store, writer, dialer, listeners, quiet).run(notes + held, destination)
+            foreground = Foreground(launch, store, writer, dialer, listeners, terminal, manner)
+            return await foreground.run(notes + held, destination)
 
         return asyncio.run(main())
 
@@ -89,7 +94,7 @@ def _set_up(launch: Launch, home: Home, folder: JobFolder) -> tuple[Launch, list
     launch = with_snapshot(launch, home)
     try:
         home.create()
-        folder.create(launch.spec)
+        folder.create(launch)
         return launch, held, sockets.listen_unix(folder.path / "control.sock")
     except OSError:
         return launch, held, None  # the journal says so
@@ -112,19 +117,22 @@ class Foreground:
         writer: Offloaded[Writer],
         dialer: Dialer,
         listeners: list[socket.socket],
-        quiet: bool,
+        terminal: Terminal,
+        manner: Manner,
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._terminal = Terminal()
+        self._terminal = terminal
         self._dialer = dialer
         self._runner = Runner(launch, store, self._dialer, self._terminal, writer)
         self._store = store
         self._listeners = listeners
-        self._quiet = quiet
+        self._manner = manner
+        self._quiet = manner.quiet
         self._read_token = secrets.token_urlsafe(12)
         self._servers: list[Server] = []
         self._tasks = Tasks(self._side_task_failed)
         self._suspending: asyncio.Task[object] | None = None
+        self._debugging: asyncio.Task[object] | None = None
         self._interrupted = False
         self._done = asyncio.Event()
 
@@ -143,6 +151,8 @@ class Foreground:
         for listener in self._listeners:
             self._loop.add_reader(listener, self._first_caller)
         self._tasks.spawn(self._show_progress())
+        if self._manner.owner:
+            self._tasks.spawn(self._follow_owner())
         runner.begin(launch)
         try:
             report = await runner.run()
@@ -184,9 +194,14 @@ class Foreground:
 
     def _show(self, event: LogEvent) -> None:
         kind = event["kind"]
-        if kind not in _SUMMED_UP and not (self._quiet and kind in _ROUTINE):
-            colour = verdict.DIM if kind in _ROUTINE else verdict.RED if kind == "failure" else verdict.YELLOW
-            self._terminal.say(f"orch: {event['host'] + ': ' if event['host'] else ''}{event['message']}", colour)
+        if kind == "debugger" and not self._manner.plain and os.isatty(0):
+            from .console import serve
+
+            self._debugging = self._debugging or self._tasks.spawn(serve(self._runner, self._terminal))
+            if is_in_foreground(0):
+                return
+        if line := verdict.event_line(event, self._quiet):
+            self._terminal.say(*line)
 
     async def _show_progress(self) -> None:
         job, said = self._runner.job, time.monotonic()
@@ -204,6 +219,11 @@ class Foreground:
             elif time.monotonic() - said > 5:
                 said = time.monotonic()
                 self._terminal.say(text)
+
+    async def _follow_owner(self) -> None:
+        while os.getppid() == self._manner.owner:
+            await asyncio.sleep(0.25)
+        self._runner.step(Cancel(128 + signal.SIGHUP, "cancelled because the program that ran it has ended"))
 
     def _handle_signals(self) -> None:
         def handle(number: signal.Signals, action: Callable[[], object]) -> None:
@@ -246,6 +266,7 @@ class Foreground:
             return
         scope.suspend(True)
         self._terminal.say("orch: suspended; the ranks keep running", verdict.YELLOW)
+        self._terminal.settle()
         await asyncio.sleep(0.1)
         os.kill(os.getpid(), signal.SIGSTOP)
         scope.suspend(False)

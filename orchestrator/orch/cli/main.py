@@ -5,8 +5,10 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
+from typing import NoReturn
 
 from .status import run_guarded
 
@@ -24,10 +26,15 @@ def _dispatch() -> object:
         from .deepspeed import run
 
         return run(sys.argv[2:])
-    if len(sys.argv) == 4 and sys.argv[1] == "submit" and not any(word.startswith("-") for word in sys.argv):
-        from .submit import Order, attach  # with no flags to parse, Typer would only delay the launch
+    if sys.argv[1:2] in (["run"], ["torchrun"]):  # and these have torchrun's
+        from .submit import torchrun
 
-        return attach(Order(sys.argv[2:]))
+        return torchrun(sys.argv[1], sys.argv[2:])
+    if len(sys.argv) == 4 and sys.argv[1] == "submit" and not any(word.startswith("-") for word in sys.argv):
+        from .manner import Manner
+        from .submit import SubmitFlags, submit  # with no flags to parse, Typer would only delay the launch
+
+        return submit(SubmitFlags(sys.argv[2:]), Manner())
     from .commands import app
 
     # Typer builds the parser of every command that it knows, and only one is needed.
@@ -35,10 +42,16 @@ def _dispatch() -> object:
         command for command in app.registered_commands if [getattr(command.callback, "__name__", "")] == sys.argv[1:2]
     ]
     app.registered_commands = wanted or app.registered_commands
-    return app(prog_name="orch")
+    words = sys.argv[1:]
+    cut = words.index("--") if "--" in words and words[0] in ("submit", "rerun") else len(words)
+    return app(words[:cut], prog_name="orch", obj=words[cut + 1 :])
 
 
 def main() -> None:
+    run_as_process(_dispatch)
+
+
+def run_as_process(command: Callable[[], object]) -> NoReturn:
     for fd in (0, 1, 2):  # or a socket could take the place of a closed stdout
         try:
             os.fstat(fd)
@@ -53,7 +66,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's name may not fit the locale
     tune_collector()
-    status = run_guarded(_dispatch)
+    status = run_guarded(command)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):
             stream.flush()

@@ -1,4 +1,7 @@
-"""`orch submit`: reading its files, and its three ways to go on."""
+"""The commands that launch a job, and their three ways to go on: a dry run, detached or attached.
+
+They import late, so that ssh can be at work meanwhile.
+"""
 
 import json
 import os
@@ -8,46 +11,33 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from orch.inputs import hostfile
-from orch.inputs.files import read_text
+from orch.inputs import hostlist
 from orch.inputs.hostfile import Hostfile
-from orch.model.text import UNDECODED, InputError, count, fold_hosts, fold_numbers, name_ranks, printable
+from orch.model.text import InputError, count, fold_hosts, fold_numbers, name_ranks, printable
 from orch.transport.headstart import HeadStart
 
+from .manner import Manner
+
 if TYPE_CHECKING:
+    from orch.inputs.order import Order
     from orch.model.launch import Launch
 
 _NO_PLUGINS = "PYDANTIC_DISABLE_PLUGINS"
 
 
 @dataclass(frozen=True)
-class Order:
-    files: list[str]
+class SubmitFlags:
+    files: Sequence[str]
+    args: Sequence[str] = ()
     include: str = ""
     exclude: str = ""
     overrides: Sequence[str] = ()
     slurm: bool = False
-    nodes: int | None = None
-
-
-def check_flags(order: Order, detach: bool, dry_run: bool, as_json: bool, report_path: str | None) -> None:
-    if len(order.files) != (1 if order.slurm or order.nodes else 2):
-        raise InputError(
-            "give a hostfile and a job file, as in `orch submit hostfile job.yaml`; --slurm takes only the job"
-        )
-    if detach and order.slurm:
-        raise InputError(
-            "--detach cannot be combined with --slurm, whose allocation ends with this command; use sbatch"
-        )
-    if detach and report_path:
-        raise InputError("--detach returns before there is a report; get it with `orch wait --json`")
-    if order.nodes and (not detach or dry_run):
-        raise InputError("--nodes draws on a server's pool, so it needs --detach and cannot have --dry-run")
-    if as_json and not dry_run:
-        raise InputError("--json goes with --dry-run; for the report of a run, use --report FILE")
+    nodes: int = 0
+    slots: int = 0
 
 
 @contextmanager
@@ -62,55 +52,77 @@ def _without_pydantic_plugins() -> Iterator[None]:
             del os.environ[_NO_PLUGINS]
 
 
-def _resolve(order: Order, attached: bool = True, ahead: HeadStart | None = None) -> tuple["Launch", list[str]]:
-    style: dict[str, object] = {}
-    if order.slurm:
-        from orch.inputs import slurm
-
-        allocation = slurm.allocation(os.environ)
-        listed, style = Hostfile(allocation.hosts), {"route": "srun", "scheduler": "Slurm", "gpus": allocation.gpus}
-    else:
-        listed = hostfile.read(order.files[0])
-        if ahead:
-            ahead.query(listed.hosts)
-    from orch.inputs import submission
-
-    with _without_pydantic_plugins():
-        spec = submission.read_job(order.files[-1], order.overrides, () if order.slurm else listed.hosts)
-    chosen = hostfile.select(listed.hosts, order.include, order.exclude)
-    return submission.resolve(spec, chosen, os.environ, attached=attached, **style), list(listed.notes)
-
-
-def attach(order: Order, report_path: str | None = None, listen: str | None = None, quiet: bool = False) -> int:
+def submit(flags: SubmitFlags, manner: Manner) -> int:
+    nodes = flags.nodes or int(bool(flags.slots))
+    needed = 1 if flags.slurm or nodes else 2
+    words = [*flags.files, *flags.args]  # `--` may also stand before a file whose name starts with -
+    if len(flags.files) > needed or len(words) < needed:
+        raise InputError(
+            "give a hostfile and a job file, as in `orch submit hostfile job.yaml`; --slurm, --nodes and --slots take "
+            "only the job, and the script's arguments go after --"
+        )
+    manner.check(flags.slurm, bool(nodes))
+    listed = hostlist.read(words[0]) if needed == 2 else Hostfile(())
     with closing(HeadStart()) as head_start:
-        launch, notes = _resolve(order, ahead=head_start)
+        if not manner.detach and not manner.dry_run:
+            head_start.query(listed.hosts)
+        with _without_pydantic_plugins():
+            from orch.inputs import order
+
+            place = order.Place(listed, flags.include, flags.exclude, nodes, flags.slots, flags.slurm)
+            asked = order.for_job(place, words[needed - 1], flags.overrides, words[needed:])
+        return _launch(asked, manner, head_start)
+
+
+def torchrun(name: str, argv: Sequence[str]) -> int:
+    with _without_pydantic_plugins():
+        from orch.inputs import torchrun
+
+        flags = torchrun.parse(argv, name)
+        manner = Manner(flags.detach, flags.dry_run, flags.json, flags.report, flags.listen, flags.quiet, flags.ranks)
+        manner.check(flags.slurm, flags.pool)
+        asked = torchrun.translate(flags)
+    order = asked.order
+    if asked.uncounted:
+        from orch.upkeep import devices
+
+        from .foreground import raise_file_limit
+
+        raise_file_limit()
+        order = devices.count(asked, connect=not manner.dry_run)
+    with closing(HeadStart()) as head_start:
+        return _launch(order, manner, head_start)
+
+
+def rerun(wanted: str | None, overrides: Sequence[str], args: Sequence[str], manner: Manner) -> int:
+    from orch.inputs.rerun import for_recipe
+    from orch.runtime.client import connect
+
+    client = connect()
+    job, _ = client.find(wanted)
+    order = for_recipe(job, client.recipe(job), overrides, args)
+    assert order.origin
+    manner = replace(manner, detach=manner.detach or bool(order.origin.nodes))  # only a server has the pool
+    manner.check(order.origin.slurm, bool(order.origin.nodes))
+    with closing(HeadStart()) as head_start:
+        return _launch(order, manner, head_start)
+
+
+def _launch(order: "Order", manner: Manner, head_start: HeadStart) -> int:
+    launch, notes = order.resolve(attached=manner.dry_run or not manner.detach)
+    if manner.dry_run:
+        show_plan(launch, notes, manner.as_json, manner.report)
+    elif manner.detach:
+        from orch.runtime.client import connect
+
+        _tell(notes)
+        print(connect().submit(order))
+    else:
         head_start.log_in(launch)
         from .foreground import run
 
-        return run(launch, notes, report_path, listen, quiet, head_start)
-
-
-def detach(order: Order) -> None:
-    from orch.runtime import client
-
-    body: dict[str, object] = {"include": order.include, "exclude": order.exclude}
-    from orch.inputs import submission
-
-    if order.nodes:
-        spec, body["nodes"] = submission.read_job(order.files[0], order.overrides), order.nodes
-    else:
-        launch, notes = _resolve(order, attached=False)
-        _tell(notes)
-        spec, body["hostfile"] = launch.spec, read_text(order.files[0], "hostfile", hostfile.MAX_BYTES)
-        body["hostfile"] = str(body["hostfile"]).replace("\udca0", " ").encode(errors="replace").decode()
-    body["job"] = spec.model_dump(exclude_unset=True)
-    # JSON cannot carry a variable that is not UTF-8.
-    body["environ"] = {name: value for name, value in os.environ.items() if not UNDECODED.search(name + value)}
-    print(client.connect().server("POST", "/jobs", body)["id"])
-
-
-def dry_run(order: Order, as_json: bool, report_path: str | None) -> None:
-    show_plan(*_resolve(order), as_json, report_path)
+        return run(launch, notes, manner, head_start)
+    return 0
 
 
 def show_plan(launch: "Launch", notes: list[str], as_json: bool, report_path: str | None) -> None:

@@ -2,13 +2,23 @@
 
 import time
 
-from orch.model.report import Basics, Report
+from orch.model.report import Basics, LogEvent, Report
 from orch.model.text import count, duration, fold_hosts
 
 RED, GREEN, YELLOW, DIM, PLAIN = 31, 32, 33, 2, 0
 COLOURS = {"succeeded": GREEN, "failed": RED, "cancelled": YELLOW, "unknown": YELLOW, "stopping": YELLOW}
 
 Line = tuple[str, int]
+_ROUTINE = ("starting", "running", "signal", "unmonitored")
+_SUMMED_UP = ("clean", "succeeded", "failed", "cancelled")
+
+
+def event_line(event: LogEvent, quiet: bool) -> Line | None:
+    kind = event["kind"]
+    if kind in _SUMMED_UP or (quiet and kind in _ROUTINE):
+        return None
+    colour = DIM if kind in _ROUTINE else RED if kind == "failure" else YELLOW
+    return f"orch: {event['host'] + ': ' if event['host'] else ''}{event['message']}", colour
 
 
 def elapsed(report: Basics) -> str:

@@ -136,7 +136,7 @@ def swallowed(outcomes: Iterable[Outcome], scene: Scene) -> str:
     ranks = [rank for rank, found in endings.items() if found.summary == first.summary]
     return (
         f"every rank exited 0, but the output of {scene.who(ranks)} ends in a traceback: {first.summary}. "
-        f"Something may have swallowed an error; see `orch logs {scene.job} --rank {min(ranks)}`"
+        f"Something may have swallowed an error; see {scene.logs(min(ranks))}"
     )
 
 
@@ -196,7 +196,7 @@ def _status(outcome: Outcome) -> int:
 
 def _describe(outcome: Outcome, ranks: list[int], scene: Scene) -> Cause:
     reading, status, number = failure.read(outcome), _status(outcome), 0
-    logs = f"`orch logs {scene.job} --rank {outcome.rank}`"
+    logs = scene.logs(outcome.rank)
     step = f"Read its output with {logs}."
     was = "was" if len(ranks) == 1 else "were"
     kind: Kind
@@ -271,11 +271,17 @@ def _lost(losses: Sequence[Loss]) -> Cause:
     )
 
 
-def launch_failure(reasons: Mapping[str, str], started: bool) -> Cause:
+def launch_failure(reasons: Mapping[str, str], started: bool, in_the_job: bool = False) -> Cause:
+    """With `in_the_job`, all that is wrong is a path which the job names and no host has."""
     detail = by_reason(reasons)
     kinds = len(set(reasons.values()))
     message = detail.partition("\n")[0] if kinds == 1 else f"{fold_hosts(reasons)} could not be reached or prepared"
-    step = f"{'' if started else 'No rank was started. '}Fix these hosts or leave them out with --exclude."
+    fix = (
+        "Correct the path, or put it on the hosts."
+        if in_the_job
+        else "Fix these hosts or leave them out with --exclude."
+    )
+    step = f"{'' if started else 'No rank was started. '}{fix}"
     return Cause("launch", NO_HOST, message, [], list(reasons), detail if detail != message else "", step)
 
 

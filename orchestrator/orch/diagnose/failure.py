@@ -31,6 +31,8 @@ _NATURES: tuple[tuple[Nature, re.Pattern[str]], ...] = (
         ),
     ),
 )
+_ABOUT_WORKERS = re.compile(r"\b(ChildFailedError|CalledProcessError|SignalException)\b")
+_WORKER_STATUS = re.compile(r"rank +: (\d{1,9}) \(local_rank: \d+\)\s+exitcode +: (-?\d{1,9}) ")
 _VICTIM = ("timeout", "connection", "mismatch")
 _TRACEBACK = "Traceback (most recent call last):"
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -57,11 +59,34 @@ def own_error(outcome: Outcome) -> Error | None:
 
 def has_failed(outcome: Outcome) -> bool:
     if outcome.told:
-        return bool(own_error(outcome) or (outcome.abort and not outcome.abort["told"]))
+        return bool(own_error(outcome) or (outcome.abort and not outcome.abort["told"]) or _telling(outcome))
     return outcome.status != 0 or not outcome.exited
 
 
+def workers(launcher: Outcome) -> list[Outcome]:
+    """How the workers of a nested launcher ended, with the likeliest cause first. None, if its failure is its own."""
+    error = own_error(launcher)
+    if not launcher.workers or (error and error["summary"] and not _ABOUT_WORKERS.search(error["summary"])):
+        return []
+    found = {fields["rank"]: Outcome(**fields) for fields in launcher.workers}
+    # Only torchrun knows their statuses. It lists its own guess last, and sends TERM to all that are left.
+    statuses = [(int(rank), int(status)) for rank, status in reversed(_WORKER_STATUS.findall(launcher.tail))]
+    rank, status = min(statuses, key=lambda entry: entry[1] == -signal.SIGTERM, default=(-1, 0))
+    if rank < 0 or (status == -signal.SIGTERM and any(map(has_failed, found.values()))):
+        return list(found.values())
+    first = found.pop(rank, None) or Outcome(rank, True, status, False, seen=False)
+    abort = launcher.abort if status == -signal.SIGABRT else None
+    return [first._replace(exited=True, status=status, told=False, abort=abort), *found.values()]
+
+
+def _telling(launcher: Outcome) -> Outcome | None:
+    """The worker whose failure says most."""
+    return min(filter(has_failed, workers(launcher)), key=lambda worker: read(worker).victim, default=None)
+
+
 def read(outcome: Outcome) -> Reading:
+    if outcome.workers and (worker := _telling(outcome)):
+        return read(worker)
     error, abort = outcome.error, outcome.abort
     raised = read_error(error) if error and error["summary"] else None
     # After its backend has failed, a rank may still raise whatever the backend gives it.

@@ -10,13 +10,14 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 from orch.model.hosts import Host
 from orch.model.launch import Launch, RankOptions
 from orch.model.text import InputError, quote
 
 from . import hostfile, jobfile, submission
+from .flags import Parser
 
 DEEPSPEED_PORT = 29500  # which its users may have opened in a firewall
 
@@ -47,13 +48,8 @@ _DEVICE_LISTS = {
 _PER_NODE_ON_AISC = ("NCCL_IB_HCA", "UCX_NET_DEVICES")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}; see `orch deepspeed --help`")
-
-
-def parser() -> argparse.ArgumentParser:
-    flags = _Parser(prog="orch deepspeed", description="The deepspeed command, run by orch.")
+def parser() -> Parser:
+    flags = Parser(prog="orch deepspeed", description="The deepspeed command, run by orch.")
     add = flags.add_argument
     add("-H", "--hostfile", default="/job/hostfile", help="lines of `host slots=N`; without one, this machine is used")
     add("-i", "--include", default="", help="hosts and slots to use, as in n1@n2:0,2")
@@ -89,20 +85,11 @@ def parser() -> argparse.ArgumentParser:
     return flags
 
 
-def _takes_value(known: argparse.ArgumentParser, word: str) -> bool:
-    actions = known._option_string_actions
-    matches = [word] if word in actions else [name for name in actions if name.startswith(word)]
-    return bool(matches) and actions[matches[0]].nargs != 0
-
-
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """argparse is shown nothing past the script, or it would take a user's `--num` for an ambiguous flag of ours."""
-    known, end = parser(), 0
-    while end < len(argv) and argv[end].startswith("-") and argv[end] != "--":
-        end += 1 + _takes_value(known, argv[end])
-    end += 1 + (argv[end : end + 1] == ["--"])
-    flags, unknown = known.parse_known_args(argv[:end])
-    flags.user_args = list(argv[end:])
+    known = parser()
+    own, arguments = known.split(argv)
+    flags, unknown = known.parse_known_args(own)
+    flags.user_args = arguments
     for word in unknown:
         if word.startswith(_ELASTIC):
             raise InputError(f"{word}: elastic training left DeepSpeed in 0.20; use --orch-set restart.max=3 instead")
@@ -172,7 +159,8 @@ def translate(
         devices="index" if devices else "set",
         preferred_port=DEEPSPEED_PORT,
     )
-    return submission.resolve(spec, chosen, environ, route="login" if remote else "here", options=options), notes
+    launch = submission.resolve(spec, chosen, environ, route="login" if remote else "here", options=options)
+    return launch, notes + submission.left_behind(launch, "--orch-set")
 
 
 def _source(script: str) -> str:

@@ -26,6 +26,7 @@ _RANGE = re.compile(r"\[([^\[\]]*)\]")
 class Hostfile:
     hosts: tuple[Host, ...]
     notes: tuple[str, ...] = ()
+    bare: tuple[str, ...] = ()  # the hosts that have no count
 
 
 def read(path: str) -> Hostfile:
@@ -60,7 +61,20 @@ def parse(text: str, source: str) -> Hostfile:
         raise InputError(f"{source}:1: no hosts are listed; add a line such as `node1 slots=8`")
     single = [name for name, host in hosts.items() if name in uncounted and len(host.slots) == 1]
     note = f"{source} gives no count for {fold_hosts(single)}, so 1 slot is used; add slots=N for more"
-    return Hostfile(tuple(hosts.values()), (note,) if single else ())
+    return Hostfile(tuple(hosts.values()), (note,) if single else (), tuple(single))
+
+
+def to_text(hosts: Sequence[Host]) -> str:
+    """Lines that reach each host's highest slot. `to_filter` narrows them to the slots themselves."""
+    return "".join(
+        f"{host.user + '@' if host.user else ''}{host.name} slots={max(host.slots) + 1}"
+        f"{f' port={host.port}' if host.port else ''}\n"
+        for host in hosts
+    )
+
+
+def to_filter(hosts: Sequence[Host]) -> str:
+    return "@".join(f"{f'[{h.name}]' if ':' in h.name else h.name}:{','.join(map(str, h.slots))}" for h in hosts)
 
 
 def _parse_line(line: str) -> Iterator[tuple[Host, bool]]:

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from orch.model.spec import HostSettings, JobSpec, Section
+from orch.model.spec import HostSettings, JobSpec
 from orch.model.text import INVISIBLE, NOT_UTF8, ODD_SPACES, UNDECODED, InputError, nearest, quote
 
 MAX_BYTES = 1 << 20
@@ -153,35 +153,49 @@ def parse(text: str, source: str, overrides: Sequence[str] = (), hosts: Collecti
     if not isinstance(data, dict):
         raise InputError(f"{source}:1: a job file is a mapping of keys; start with `script: train.py`")
     places = {path: f"{source}:{line}" for path, line in {(): 1, **lines}.items()}
-    spec = build(data, overrides, places)
-    for name in spec.hosts if hosts else ():
-        if name not in hosts:
-            guess = nearest(name, list(hosts)[:1000])
-            place = places.get(("hosts", name), source)
-            raise InputError(f"{place}: hosts: {quote(name)} is not in the hostfile; did you mean {guess}?")
-    return spec
+    return build(data, overrides, places, hosts)
 
 
-def build(data: dict[str, Any], overrides: Sequence[str], places: dict[Path, str]) -> JobSpec:
+def build(
+    data: dict[str, Any], overrides: Sequence[str], places: dict[Path, str], hosts: Collection[str] = ()
+) -> JobSpec:
     """Apply `--set KEY=VALUE` and validate. `places` says where each key was written, with () as the fallback."""
+    written, fallback = data, places[()]
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise InputError(f"--set {quote(key)}: write KEY=VALUE, as in --set restart.max=3")
-        path = _split_key(key)
+        path = split_key(key)
         structured = text.startswith(("[", "{")) or text in ("null", "")
         value = _load(text, f"--set {key}", path)[0] if structured and path[-2:-1] != ("env",) else text
-        data = _with(data, path, value)
+        data = with_value(data, path, value)
         places = {known: place for known, place in places.items() if known[: len(path)] != path}
         for length in range(len(path), 0, -1):
             places.setdefault(path[:length], f"--set {key}")
+        if places[()] == fallback and _conflicts(data) and not _conflicts(written):
+            places[()] = f"--set {key}"
     try:
-        return JobSpec.model_validate(_without_blanks(data))
+        spec = JobSpec.model_validate(_without_blanks(data))
     except ValidationError as error:
         raise InputError("\n".join(explain(error.errors(), places))) from None
+    for name in spec.hosts if hosts else ():
+        if name not in hosts:
+            guess = nearest(name, list(hosts)[:1000])
+            place = places.get(("hosts", name), fallback)
+            raise InputError(f"{place}: hosts: {quote(name)} is not in the hostfile; did you mean {guess}?")
+    return spec
 
 
-def _split_key(key: str) -> Path:
+def _conflicts(data: dict[str, Any]) -> bool:
+    """Whether it breaks a rule about several keys, which has no single place."""
+    try:
+        JobSpec.model_validate(_without_blanks(data))
+    except ValidationError as error:
+        return any(not problem["loc"] for problem in error.errors())
+    return False
+
+
+def split_key(key: str) -> Path:
     words = key.split(".")
     if words[0] == "hosts":  # host names have dots of their own
         end = next((i for i in range(2, len(words)) if words[i] in HostSettings.model_fields), len(words))
@@ -189,11 +203,11 @@ def _split_key(key: str) -> Path:
     return tuple(words)
 
 
-def _with(data: Any, path: Path, value: Any) -> Any:
+def with_value(data: Any, path: Path, value: Any) -> Any:
     if not path:
         return value
     section = data if isinstance(data, dict) else {}
-    return {**section, path[0]: _with(section.get(path[0]), path[1:], value)}
+    return {**section, path[0]: with_value(section.get(path[0]), path[1:], value)}
 
 
 def _without_blanks(data: dict[str, Any]) -> dict[str, Any]:
@@ -223,5 +237,5 @@ def _keys_beside(path: Path) -> list[str]:
     if len(path) == 1 or path[0] not in JobSpec.model_fields:
         return list(JobSpec.model_fields)
     kind: Any = JobSpec.model_fields[str(path[0])].annotation
-    section: type[Section] = get_args(kind)[1] if get_args(kind) else kind
+    section = next(part for part in (kind, *get_args(kind)) if hasattr(part, "model_fields"))
     return list(section.model_fields)

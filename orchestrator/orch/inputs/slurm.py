@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from orch.model.hosts import Host
 from orch.model.text import InputError
 
-from . import hostfile
+from . import hostfile, hostlist
 
 
 @dataclass(frozen=True)
@@ -50,5 +50,5 @@ def parse(environ: Mapping[str, str], details: str) -> Allocation:
 
 
 def _names(nodelist: str) -> list[str]:
-    lines = "\n".join(re.findall(r"(?:\[[^\]]*\]|[^,\[])+", nodelist))
+    lines = "\n".join(hostlist.split(nodelist))
     return [host.name for host in hostfile.parse(lines, "SLURM_JOB_NODELIST").hosts]

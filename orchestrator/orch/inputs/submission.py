@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -13,11 +14,16 @@ from orch.model.launch import Launch
 from orch.model.spec import JobSpec
 from orch.model.text import InputError, count
 
-from . import envfile, jobfile
+from . import commandline, envfile, jobfile
 from .files import read_text
 
 FORWARDED = ("MLFLOW*", "PYTHON*", "MV2*", "UCX*", "NCCL*", "TORCH_NCCL*", "TORCH_FR_*", "GLOO*")
 _NEVER_FORWARDED = ("*_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ORCH_TOKEN", "ORCH_*_TOKEN")
+_OFTEN_NEEDED = (
+    "HF_*", "HUGGING_FACE_*", "HUGGINGFACE_*", "TRANSFORMERS_*", "TOKENIZERS_*", "WANDB_*", "COMET_*", "NEPTUNE_*",
+    "CLEARML_*", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE", "TORCH_HOME",
+    "TORCH_LOGS", "TORCH_DISTRIBUTED_DEBUG", "PYTORCH_*ALLOC_CONF", "CUDA_LAUNCH_BLOCKING", "HYDRA_FULL_ERROR",
+)  # fmt: skip
 
 
 def read_job(path: str, overrides: Sequence[str] = (), listed: Iterable[Host] = ()) -> JobSpec:
@@ -36,7 +42,12 @@ def anchor(spec: JobSpec, folder: str) -> JobSpec:
         return changes | ({"python": absolute(section.python)} if "/" in (section.python or "") else {})
 
     changes = located(spec)
-    if spec.script and not spec.script.startswith(("/", "~")) and os.path.exists(script := absolute(spec.script)):
+    as_typed = spec.torchrun and not spec.sync and changes["workdir"] == folder  # scripts can see it in sys.argv
+    if spec.torchrun and spec.torchrun.log_dir:
+        log_dir = os.path.expanduser(absolute(spec.torchrun.log_dir))
+        changes["torchrun"] = spec.torchrun.model_copy(update={"log_dir": log_dir})
+    relative = spec.script and not spec.script.startswith(("/", "~")) and not as_typed
+    if relative and os.path.exists(script := absolute(spec.script or "")):
         # Relative where it can be, so that it follows a per-host or synced workdir.
         inside = os.path.relpath(script, os.path.expanduser(changes["workdir"]))
         changes["script"] = script if inside.startswith("../") else "./" * inside.startswith("-") + inside
@@ -53,24 +64,40 @@ def resolve(spec: JobSpec, chosen: Sequence[Host], environ: Mapping[str, str], *
         raise InputError(
             f"restart.spares: {spec.restart.spares} would hold back all {count(len(chosen), 'host')}; lower it"
         )
-    wanted = (*FORWARDED, *spec.forward_env)
+    wanted = (*FORWARDED, *spec.forward_env, *(["OMP_NUM_THREADS"] if spec.torchrun else []))
+    entries = tuple(
+        entry for path in spec.env_file for entry in envfile.parse(read_text(path, "env file", envfile.MAX_BYTES), path)
+    )
+    written = {entry.name: "".join(part for part in entry.parts if isinstance(part, str)) for entry in entries}
     launch = Launch(
         id=secrets.token_hex(6),
         spec=spec,
         hosts=tuple(chosen),
         python=spec.python or _default_python(environ),
         forwarded={k: v for k, v in environ.items() if _matches(k, wanted) and not _matches(k, _NEVER_FORWARDED)},
-        env_files=tuple(
-            entry
-            for path in spec.env_file
-            for entry in envfile.parse(read_text(path, "env file", envfile.MAX_BYTES), path)
-        ),
+        env_files=entries,
         environ={name: value for name, value in environ.items() if not _matches(name, _NEVER_FORWARDED[2:])},
+        command=commandline.describe(spec, [environ, written, spec.env, *(own.env for own in spec.hosts.values())]),
         **style,
     )
     if spec.master_addr in ("localhost", "127.0.0.1", "::1") and len({launch.runs_here(host) for host in chosen}) > 1:
         raise InputError("master_addr: other hosts cannot reach a loopback address; leave it unset")
     return launch
+
+
+def left_behind(launch: Launch, flag: str = "--set") -> list[str]:
+    """A note of the variables that scripts often need, and that only this machine has."""
+    spec, pooled = launch.spec, launch.origin and launch.origin.nodes
+    if launch.route != "login" or (all(host.local for host in launch.hosts) and not pooled):
+        return []
+    sent = {*launch.forwarded, *spec.env, *(entry.name for entry in launch.env_files)}
+    sent.update(re.findall(r"\w+", spec.setup or ""), *(own.env for own in spec.hosts.values()))
+    names = sorted(name for name in launch.environ if name not in sent and _matches(name, _OFTEN_NEEDED))
+    if not names:
+        return []
+    patterns = [f'"{pattern}"' for pattern in spec.forward_env]  # YAML would misread one that starts with *
+    key, are = f"forward_env=[{', '.join([*patterns, *names])}]", "is" if len(names) == 1 else "are"
+    return [f"{', '.join(names)} {are} set here, but will not reach the nodes; to change that: {flag} '{key}'"]
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

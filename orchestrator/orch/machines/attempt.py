@@ -23,9 +23,10 @@ from orch.model.timeouts import NEVER
 from orch_agent.protocol import messages as m
 
 from .checkpoint import Testimony
-from .events import Abandon, Command, Connected, Greeted, Heard, Lost, NodeEvent, Note, Replace, Send, Unreachable
+from .events import Abandon, Command, Connected, Greeted, Heard, Lost, NodeEvent, Note, Replace, Send, Unreachable, Warn
 from .ledger import Ledger
 
+_PATHS = ("script", "folder", "interpreter")
 _STUCK_AT: dict[m.Stage | None, str] = {
     None: "check setup and shared filesystems",
     "sync": "the snapshot is still being copied; check the link and the node's disk",
@@ -78,6 +79,7 @@ class AttemptMachine:
         self._awaited = set(range(len(self.nodes)))  # the nodes that the current phase still needs
         self._give_up: dict[int, float] = {}
         self._unprepared: dict[int, str] = {}
+        self._lacking: set[int] = set()  # those of them that only lack a path which the job names
         self._latecomers_until = NEVER
         self._offer = m.Prepared("", [], self._spec.master_port or 0, "")
         self._reached: dict[int, list[str]] = {}
@@ -233,12 +235,15 @@ class AttemptMachine:
             self._reached[index] = fact.addresses
             self._awaited.discard(index)
         elif isinstance(fact, m.Started):
+            if fact.unbound and not node.pids:
+                self._out.append(Warn("bind", f"{node.placement.host.name}: ranks are not bound, as {fact.unbound}"))
             node.pids = fact.pids
             if self.phase < Phase.SPAWN and fact.master:
                 self._spawn(fact.master, fact.port, now)
             if self.phase == Phase.SPAWN:
                 self._awaited.discard(index)
         elif isinstance(fact, m.LaunchFailed):
+            self._lacking.update([index] if fact.topic in _PATHS else [])
             self._not_prepared(index, fact.message, now)
         elif isinstance(fact, m.Outcome) and fact.rank in node.placement.ranks and self.master:
             self._rank_ended(fact, now)
@@ -269,7 +274,8 @@ class AttemptMachine:
 
     def _fail_launch(self, now: float) -> None:
         reasons = {self.nodes[index].placement.host.name: reason for index, reason in sorted(self._unprepared.items())}
-        self.stop(now, blame.launch_failure(reasons, started=self.master is not None))
+        in_the_job = self._unprepared.keys() <= self._lacking and not any(node.workdir for node in self.nodes)
+        self.stop(now, blame.launch_failure(reasons, self.master is not None, in_the_job))
 
     def _remote_hosts(self) -> list[str]:
         runs_here = self.plan.launch.runs_here

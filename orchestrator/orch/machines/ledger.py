@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from orch.diagnose import blame, failure
+from orch.diagnose import blame, failure, nested
 from orch.model import timeouts
 from orch.model.cause import Cause
 from orch.model.scene import Scene
@@ -58,7 +58,10 @@ class Ledger:
             replace(item, offline=offline) if offline and isinstance(item, blame.Loss) and item.contact else item
             for item in self.failures.values()
         ]
-        return blame.verdict(failures, self.outcomes, scene, self.explanation) if failures else None
+        if not failures:
+            return None
+        cause = blame.verdict(failures, self.outcomes, scene, self.explanation)
+        return nested.verdict(cause, failures, self.outcomes, scene, self.explanation)
 
     def testimony(self, blamed: Sequence[int]) -> Testimony:
         kept: list[int | blame.Loss] = []

@@ -4,16 +4,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from orch.model.hosts import Host
-from orch.model.text import InputError
+from orch.model.text import InputError, count
 
 
 @dataclass(frozen=True)
 class Request:
-    """Either whole nodes, or the hosts of a hostfile. Hosts outside the pool are not booked."""
+    """Either any nodes of the pool, or the hosts of a hostfile. Hosts outside the pool are not booked."""
 
     nodes: int = 0
     hosts: Sequence[Host] = ()
     exact: bool = False  # a filter named these very slots; otherwise any free ones will do
+    slots: int = 0  # on each of `nodes`; 0 for all that it has
 
 
 class Pool:
@@ -28,6 +29,9 @@ class Pool:
         if request.nodes > len(self.hosts):
             fix = "ask for fewer" if self.hosts else "give a hostfile, or start the server with --pool"
             raise InputError(f"nodes: {request.nodes} are asked for, but the pool has {len(self.hosts)}; {fix}")
+        if request.nodes > len(self.large_enough(request)):
+            wanted = f"{count(request.nodes, 'node')} with {request.slots}"
+            raise InputError(f"slots: the pool does not have {wanted}; ask for fewer")
         for host in request.hosts:
             if (own := self.hosts.get(host.name)) and not set(host.slots) <= set(own.slots):
                 raise InputError(f"{host.name} has only {len(own.slots)} slots in the pool; ask for fewer")
@@ -46,8 +50,12 @@ class Pool:
     def has_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def has_good(self, nodes: int, bad: Collection[str]) -> bool:
-        return sum(name not in bad for name in self.hosts) >= nodes
+    def large_enough(self, request: Request) -> list[Host]:
+        return [host for host in self.hosts.values() if len(host.slots) >= request.slots]
+
+    def has_good(self, job: str, bad: Collection[str]) -> bool:
+        request = self._queue[job]
+        return sum(host.name not in bad for host in self.large_enough(request)) >= request.nodes
 
     def hold(self, job: str, hosts: Sequence[Host]) -> None:
         for host in hosts:
@@ -70,7 +78,7 @@ class Pool:
         for job, request in self._queue.items():
             if job not in self._waiting:
                 continue
-            hosts = self._draw(request.nodes, bad) if request.nodes else self._fit(request)
+            hosts = self._draw(request, bad) if request.nodes else self._fit(request)
             if not hosts:
                 break
             self._waiting.remove(job)
@@ -78,12 +86,24 @@ class Pool:
             admitted.append((job, hosts))
         return admitted
 
-    def _draw(self, nodes: int, bad: Collection[str]) -> tuple[Host, ...]:
-        good = [host for name, host in self.hosts.items() if name not in bad]
+    def _draw(self, request: Request, bad: Collection[str]) -> tuple[Host, ...]:
+        large = self.large_enough(request)
+        good = [host for host in large if host.name not in bad]
         # Bad nodes are used only by a job that could not run without them.
-        eligible = good if len(good) >= nodes else good + [host for name, host in self.hosts.items() if name in bad]
-        free = [host for host in eligible if not self.booked[host.name]]
-        return tuple(free[:nodes]) if len(free) >= nodes else ()
+        eligible = good if len(good) >= request.nodes else sorted(large, key=lambda host: host.name in bad)
+        fitting = []
+        for host in eligible:
+            free, wanted = [s for s in host.slots if s not in self.booked[host.name]], request.slots or len(host.slots)
+            if len(free) >= wanted:
+                fitting.append(
+                    (
+                        host.name in bad,
+                        len(free) - wanted,
+                        replace(host, slots=free[:wanted]) if request.slots else host,
+                    )
+                )
+        fitting.sort(key=lambda fit: fit[:2])  # the fullest first, which keeps whole nodes free
+        return tuple(host for _, _, host in fitting[: request.nodes]) if len(fitting) >= request.nodes else ()
 
     def _fit(self, request: Request) -> tuple[Host, ...]:
         hosts = []

@@ -1,16 +1,19 @@
 """Building the report from the job machine's state."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from orch.diagnose import failure
 from orch.model.hosts import Host
 from orch.model.plan import Plan
 from orch.model.report import FORMAT, Notice, RankState, Report
-from orch.model.text import fold_hosts, printable
+from orch.model.text import fold_hosts, fold_numbers, printable
 from orch_agent.protocol.messages import Outcome
 
 from .attempt import Node
 from .job import Job
+
+_MOST_NEIGHBOURS = 3
 
 
 @dataclass
@@ -28,11 +31,14 @@ def build(job: Job, record: Record) -> Report:
     attempt = job.attempt
     cause = job.cause if job.finished else attempt.cause
     blamed = set(cause.ranks if cause else ())
+    if cause and cause.ranks and job.launch.spec.per_node:  # the cause may name the workers of a nested launcher
+        blamed = {node.placement.ranks[0] for node in attempt.nodes if node.placement.host.name in cause.hosts}
     killed = [node.placement.host.name for node in attempt.nodes if node.killed]
     return {
         "format": FORMAT,
         "id": job.launch.id,
         "name": printable(job.launch.spec.title),
+        "command": job.launch.command,
         "state": job.state,
         "exit_code": (cause.exit_code if cause else 0) if job.finished else None,
         "attempts": 0 if job.queued else attempt.plan.attempt,
@@ -88,7 +94,8 @@ def planned(job: Job, record: Record) -> Report:
         order = plan.prepare(placement)
         _, arguments, variables = plan.start(placement, "", 0).ranks[0]
         program = [order.python, *order.argv] if order.needs_python else order.argv
-        sources = _sources(plan, placement.host) | dict.fromkeys(["CUDA_VISIBLE_DEVICES", *variables], "orch")
+        devices = [] if order.devices == "keep" else ["CUDA_VISIBLE_DEVICES"]
+        sources = _sources(plan, placement.host) | dict.fromkeys([*devices, *variables], "orch")
         entry |= {"workdir": order.workdir, "argv": program + arguments, "env": sources}
         entry |= {"user": placement.host.user, "port": placement.host.port}
     return report
@@ -102,3 +109,21 @@ def _sources(plan: Plan, host: Host) -> dict[str, str]:
         elif step.kind == "expand":
             sources[str(step.subject)] = source
     return sources
+
+
+def shared_slots(own: Report, live: Sequence[Report]) -> list[str]:
+    """A notice for each earlier job that holds some of the same slots."""
+    slots, notices = {node["host"]: set(node["slots"]) for node in own["nodes"]}, []
+    for other in live:
+        shared = {
+            n["host"]: slots.get(n["host"], set()).intersection(n["slots"]) for n in other["nodes"] if not n["cleanup"]
+        }
+        shared = {host: both for host, both in shared.items() if both}
+        if shared and other["id"] != own["id"] and (other["started"] or 0) <= (own["started"] or 0):
+            numbers = set().union(*shared.values())
+            notices.append(
+                f"job {other['name']} ({other['id']}) is still using slot{'s' * (len(numbers) > 1)} "
+                f"{fold_numbers(numbers)} of {fold_hosts(shared)}, so the two will share those GPUs; "
+                "choose others with --include, or queue jobs on a pool"
+            )
+    return notices[:_MOST_NEIGHBOURS]

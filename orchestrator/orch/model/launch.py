@@ -35,6 +35,19 @@ class RankOptions:
     devices: Literal["index", "set"] = "index"  # whether slots count into the node's device list, or replace it
     preferred_port: int = 0
     inline_script: str = ""  # Python to run in place of the job's program
+    defaults: dict[str, str] = field(default_factory=dict)  # variables that describe the launcher's terminal
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a job was asked for, beyond its spec and its hosts."""
+
+    job_file: str = ""
+    overridden: list[str] = field(default_factory=list)  # the keys of its --set flags
+    exact: bool = False  # a filter named these very slots
+    nodes: int = 0  # to take from a pool
+    slots: int = 0  # on each of those; 0 for all
+    slurm: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,11 +63,13 @@ class Launch:
     env_files: tuple[EnvEntry, ...] = ()
     environ: dict[str, str] = field(default_factory=dict)  # the submitter's, for ranks on this machine
     files: list[SyncFile] = field(default_factory=list)
+    command: str = ""  # the program and its arguments, without secrets
+    origin: Origin | None = None  # None if the spec does not hold all that another run would need
     # Only attached jobs set the rest, so it is not stored.
     route: Literal["login", "here", "srun"] = "login"  # "here": the one host is this machine, whatever its name
     scheduler: str = ""  # the name of one that ends a job by signalling all of its processes
     gpus: dict[str, int] = field(default_factory=dict)  # that the scheduler has given the job, by host
-    options: RankOptions = RankOptions()
+    options: RankOptions = field(default_factory=RankOptions)
 
     @property
     def lease(self) -> float:
@@ -67,6 +82,11 @@ class Launch:
     @property
     def spares(self) -> tuple[Host, ...]:
         return self.hosts[len(self.active) :]
+
+    @property
+    def debugger_wait(self) -> float:
+        """On a server, half of the time after which NCCL gives up on the rank."""
+        return self.spec.hang.debugger or (60.0 if self.attached else 300.0)
 
     def runs_here(self, host: Host) -> bool:
         return self.route == "here" or (self.route == "login" and host.local)
@@ -88,6 +108,7 @@ class Launch:
             # Only ranks on this machine get the submitter's whole environment.
             "environ": self.environ if may_run_here else {},
             "files": self.files,
+            "command": self.command,
         }
 
     @classmethod
@@ -102,4 +123,5 @@ class Launch:
             env_files=tuple(EnvEntry(**entry) for entry in data["env_files"]),
             environ=data["environ"],
             files=[SyncFile(*entry) for entry in data["files"]],
+            command=data.get("command", ""),
         )

@@ -4,14 +4,12 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orch_agent.protocol.messages import EnvStep, Prepare, RankOrder, Start
+from orch_agent.protocol.messages import STDOUT, EnvStep, Prepare, RankOrder, Start
 
 from .hosts import Host
 from .launch import Launch
 from .scene import Scene
 from .spec import HostSettings
-
-_DEFAULTS = {"PYTHONUNBUFFERED": "1"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,7 @@ class Plan:
             argv = ["sh", "-c", spec.command.rstrip() + (' "$@"' if spec.args else ""), "sh"]
         else:
             argv = spec.command or (["-u", "-m", spec.module] if spec.module else ["-u", spec.script or ""])
+        slots, keeps = list(placement.host.slots), spec.torchrun and spec.torchrun.keep_devices
         return Prepare(
             workdir=self.settings(placement.host).workdir or spec.workdir,
             python=self.python(placement.host),
@@ -67,8 +66,8 @@ class Plan:
             needs_python=bool(options.inline_script) or not spec.command,
             script="" if options.inline_script else spec.script or "",
             steps=[step for _, step in self.layers(placement.host)],
-            slots=list(placement.host.slots),
-            devices=options.devices,
+            slots=slots,
+            devices="keep" if keeps and slots == list(range(len(slots))) else options.devices,
             listen=spec.master_port or 0 if placement.index == 0 else -1,
             sync={"job": launch.id, "files": launch.files} if spec.sync else {},
             preferred_port=options.preferred_port if self.attempt == 1 else 0,
@@ -82,7 +81,10 @@ class Plan:
             layers.append(("this shell", EnvStep("replace", launch.environ)))
         if launch.options.activate:
             layers.append(("--venv_script", EnvStep("setup", launch.options.activate)))
-        layers += [("orch's default", EnvStep("default", _DEFAULTS)), ("forwarded", EnvStep("set", launch.forwarded))]
+        layers += [
+            ("orch's default", EnvStep("default", self._defaults(host))),
+            ("forwarded", EnvStep("set", launch.forwarded)),
+        ]
         layers += [(entry.source, EnvStep("expand", entry.name, entry.parts)) for entry in launch.env_files]
         layers += [("env", EnvStep("set", launch.spec.env)), (f"hosts.{host.name}.env", EnvStep("set", own.env))]
         if folder := posixpath.dirname(self.python(host)):
@@ -91,15 +93,49 @@ class Plan:
             layers.append(("setup", EnvStep("setup", setup)))
         return layers
 
+    def _defaults(self, host: Host) -> dict[str, str]:
+        defaults = {"PYTHONUNBUFFERED": "1", **self.launch.options.defaults}
+        if self.launch.spec.torchrun:
+            defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+            defaults |= {"OMP_NUM_THREADS": "1"} if len(host.slots) > 1 else {}
+        return defaults
+
     def start(self, placement: Placement, master: str, port: int) -> Start:
-        options = self.launch.options
+        spec, options = self.launch.spec, self.launch.options
         ranks = []
         for rank in placement.ranks:
             variables = self.variables(placement, rank, master, str(port))
             first = [f"--local_rank={variables['LOCAL_RANK']}"] if options.local_rank_argument else []
-            ranks.append(RankOrder(rank, first + self.launch.spec.args, variables))
+            ranks.append(RankOrder(rank, first + spec.args, variables))
         shared = len(self.hosts) > 1 and not all(host.local for host in self.hosts)
-        return Start(ranks, master, self.world_size, shared, self.launch.spec.probe, options.cores, options.log_prefix)
+        return Start(
+            ranks,
+            master,
+            self.world_size,
+            shared,
+            spec.probe,
+            options.cores,
+            options.log_prefix,
+            nested=spec.per_node,
+            numa=spec.bind == "numa",
+            own_device=bool(spec.torchrun and spec.torchrun.virtual_local_rank),
+            error_files=bool(spec.torchrun),
+        )
+
+    def shows(self, placement: Placement, rank: int, stream: int) -> bool:
+        """Whether torchrun's flags let this output reach the terminal."""
+        torchrun = self.launch.spec.torchrun
+        return not torchrun or torchrun.shows(rank - placement.ranks.start, stream)
+
+    def log_file(self, placement: Placement, rank: int, stream: int) -> str:
+        """Where torchrun's flags want a copy of this output, if anywhere."""
+        torchrun = self.launch.spec.torchrun
+        if not (torchrun and torchrun.log_dir and torchrun.copies(rank - placement.ranks.start, stream)):
+            return ""
+        run = f"{(torchrun.run_id or 'none').replace('/', '_')}_{self.launch.id}"
+        return (
+            f"{torchrun.log_dir}/{run}/attempt_{self.attempt - 1}/{rank}/std{'out' if stream == STDOUT else 'err'}.log"
+        )
 
     def variables(self, placement: Placement, rank: int, master: str, port: str) -> dict[str, str]:
         local_size, nodes = len(placement.ranks), len(self.hosts)
@@ -123,4 +159,16 @@ class Plan:
             "ORCH_ATTEMPT": self.attempt,
             "ORCH_SLOTS": len(placement.host.slots),
         }
+        spec = self.launch.spec
+        if spec.per_node:
+            values |= {"NNODES": nodes, "NPROC_PER_NODE": len(placement.host.slots)}
+        elif spec.torchrun:
+            values |= {
+                "ROLE_NAME": spec.torchrun.role,
+                "ROLE_RANK": rank,
+                "ROLE_WORLD_SIZE": self.world_size,
+                "TORCHELASTIC_RUN_ID": spec.torchrun.run_id or self.launch.id,
+                "TORCHELASTIC_MAX_RESTARTS": spec.restart.max,
+                "TORCHELASTIC_SIGNALS_TO_HANDLE": spec.torchrun.signals,
+            }
         return {name: str(value) for name, value in values.items()}

@@ -77,6 +77,7 @@ class Basics(TypedDict):
     format: int
     id: str
     name: str
+    command: NotRequired[Annotated[str | None, Field(description="The program and its arguments, without secrets.")]]
     state: State
     exit_code: int | None
     attempts: int

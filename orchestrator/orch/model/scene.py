@@ -1,7 +1,7 @@
 """What a verdict needs to know of its job."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .text import fold_hosts, name_ranks
 
@@ -10,6 +10,10 @@ from .text import fold_hosts, name_ranks
 class Scene:
     job: str
     host_of: Mapping[int, str]
+    launcher_of: Mapping[int, int] = field(default_factory=dict)  # for the workers of a nested launcher
+
+    def logs(self, rank: int) -> str:
+        return f"`orch logs {self.job} --rank {self.launcher_of.get(rank, rank)}`"
 
     def hosts(self, ranks: Iterable[int]) -> list[str]:
         return list(dict.fromkeys(self.host_of[rank] for rank in sorted(ranks)))

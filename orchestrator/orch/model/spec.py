@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
@@ -109,6 +110,7 @@ class Hang(Section):
     deadlock: Literal["kill", "warn", "ignore"] = _key("kill", "What to do about a proven deadlock.")
     warn_after: Period | None = _key(120.0, "Warn after this long without progress.")
     kill_after: Period | None = _key(None, "End the job after this long without progress.")
+    debugger: Period | None = _key(None, "How long a debugger waits for someone. Default: 1m, or 5m on a server.")
 
 
 class Restart(Section):
@@ -132,6 +134,36 @@ class Ssh(Section):
     transport: Literal["auto", "asyncssh", "openssh"] = "auto"
 
 
+_Streams = Annotated[Scalar, _matching(r"[0-3]|(\d{1,4}:[0-3],)*\d{1,4}:[0-3]", "give 0, 1, 2 or 3, or as in 0:1,1:3")]
+
+
+class Torchrun(Section):
+    """What `orch run` makes of the flags that have no other key."""
+
+    role: Scalar = "default"
+    run_id: Scalar | None = None
+    signals: Scalar = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+    keep_devices: bool = _key(True, "Leave CUDA_VISIBLE_DEVICES alone where the slots count up from 0.")
+    virtual_local_rank: bool = False
+    log_dir: Text | None = None
+    redirects: _Streams = "0"
+    tee: _Streams = "0"
+    local_ranks: list[int] | None = _key(None, "Show only these.")
+
+    def shows(self, local_rank: int, stream: int) -> bool:
+        listed = self.local_ranks is None or local_rank in self.local_ranks
+        return listed and (_names(self.tee, local_rank, stream) or not _names(self.redirects, local_rank, stream))
+
+    def copies(self, local_rank: int, stream: int) -> bool:
+        return any(_names(streams, local_rank, stream) for streams in (self.tee, self.redirects))
+
+
+def _names(streams: str, local_rank: int, stream: int) -> bool:
+    """torchrun counts stdout as 1, stderr as 2 and both as 3."""
+    entries = (entry.rpartition(":") for entry in streams.split(","))
+    return any(int(bits) & stream for rank, _, bits in entries if not rank or int(rank) == local_rank)
+
+
 class JobSpec(Section):
     """An orch job. Give exactly one of script, module and command."""
 
@@ -148,6 +180,8 @@ class JobSpec(Section):
     forward_env: Texts = _key([], "Patterns of the submitter's variables to send, on top of the defaults.")
     hosts: dict[str, HostSettings] = _key({}, "Settings for single hosts.")
     per_node: bool = _key(False, "One process per node, for a nested torchrun.")
+    bind: Literal["numa"] | None = _key(None, "Keep each rank on the cores and memory nearest its GPU.")
+    torchrun: Torchrun | None = _key(None, "Give ranks torchrun's variables and defaults. `orch run` sets it.")
     master_addr: Word | None = _key(None, "Default: an address of the first node that the others can reach.")
     master_port: Port | None = _key(None, "Default: a free one.")
     stop_signal: SignalName = _key("TERM", "The graceful signal.")
@@ -173,12 +207,18 @@ class JobSpec(Section):
         if len(given) != 1:
             found = f"{' and '.join(given)} are given" if given else "nothing to run"
             raise ValueError(f"{found}; give exactly one of script, module and command")
+        if self.bind and self.per_node:
+            raise ValueError("bind places single ranks, which per_node leaves to the nested launcher; keep one")
         return self
 
     @property
     def title(self) -> str:
         words = self.command.split() if isinstance(self.command, str) else self.command
         return self.name or self.module or PurePosixPath(self.script or (words or ["job"])[0]).stem[:200] or "job"
+
+    def with_args(self, more: Sequence[str]) -> Self:
+        """Past validation, which would refuse bytes that are not UTF-8."""
+        return self.model_copy(update={"args": [*self.args, *more]}) if more else self
 
     def lease_seconds(self, attached: bool) -> float:
         if attached:

@@ -47,10 +47,10 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0) -> str:
     import difflib
 
-    return next(iter(difflib.get_close_matches(word[:100], list(choices), 1, 0)), "")
+    return next(iter(difflib.get_close_matches(word[:100], list(choices), 1, cutoff)), "")
 
 
 def fold_numbers(numbers: Iterable[int], width: int = 0) -> str:
@@ -103,3 +103,15 @@ def size(amount: float) -> str:
             return f"{amount:.3g} {unit}"
         amount /= 1000
     return f"{amount:.3g} TB"
+
+
+def parse_ranks(text: str | None, world_size: int) -> set[int] | None:
+    if text is None:
+        return None
+    ranks: set[int] = set()
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < world_size:
+            raise InputError(f"--ranks {quote(part)}: this job has ranks 0 to {world_size - 1}; write it as in 0,2-3")
+        ranks.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return ranks

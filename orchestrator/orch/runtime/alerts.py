@@ -22,6 +22,8 @@ _TRIES = 3
 def slack_payload(event: str, message: str, report: Report) -> dict[str, str]:
     """Slack's incoming webhooks take `text`, with &, < and > escaped so that a log line cannot mention anyone."""
     text = f"orch job {report['name']} ({report['id']}) {event}: {message}"
+    if command := report.get("command"):
+        text += "\n`" + command[:500].replace("`", "'") + "`"
     cause = report["cause"] if event in ("failure", "restart") else None
     if cause and cause["detail"]:
         text += "\n```\n" + cause["detail"][-2500:].replace("```", "'''") + "\n```"

@@ -2,19 +2,24 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypedDict, cast
 
+from orch.diagnose.stacks import StackGroup
+from orch.inputs.order import Order
 from orch.model import timeouts
-from orch.model.report import Report, Summary
-from orch.model.text import InputError
+from orch.model.recipe import Recipe
+from orch.model.report import LogEvent, Report, Summary, is_over
+from orch.model.text import InputError, fold_numbers
 from orch.store import catalog
 from orch.store.disk import Disk
 from orch.store.folder import JOB_ID
@@ -25,6 +30,9 @@ from orch_agent.contain import ownership
 from .sockets import short_path
 
 _START_LIMIT = 60.0
+_REFUSED = 2  # the status of a command that was given bad input
+_POLL = 0.1
+_SERVER_AWAY = 120.0  # the default lease: after it, the nodes have stopped the job
 
 
 class Unreachable(Exception):
@@ -67,6 +75,11 @@ def _trust(target: Path | str) -> Any:
     return ssl.create_default_context()
 
 
+class Stacks(TypedDict):
+    live: bool
+    groups: list[StackGroup]
+
+
 class Client(ABC):
     problems: list[str]
 
@@ -77,18 +90,63 @@ class Client(ABC):
     def report(self, job: str) -> Report: ...
 
     @abstractmethod
-    def logs(self, report: Report, attempt: int | None, rank: int | None) -> Iterator[bytes | None]:
-        """Endless: None whenever it has caught up."""
+    def logs(
+        self, report: Report, attempt: int | None, rank: int | None, only: set[int] | None = None, patient: bool = False
+    ) -> Iterator[bytes | None]:
+        """Endless: None whenever it has caught up, or is `patient` and has no answer."""
 
     @abstractmethod
     def ask(self, job: str, method: str, action: str, body: Any = None) -> Any:
         """A call that needs the job's coordinator."""
 
     @abstractmethod
-    def server(self, method: str, route: str, body: Any = None) -> Any: ...
+    def server(self, method: str, route: str, body: Any = None, **query: Any) -> Any: ...
+
+    @abstractmethod
+    def recipe(self, job: str) -> Recipe | None: ...
+
+    @abstractmethod
+    def events(self, job: str) -> Iterator[list[LogEvent]]:
+        """Endless: each time, those that are new."""
+
+    def submit(self, order: Order) -> str:
+        body, query = order.for_server()
+        return str(self.server("POST", "/jobs", body, **query)["id"])
+
+    def cancel(self, report: Report, force: bool) -> None:
+        """Begin the stop, unless the job has ended."""
+        try:
+            if not is_over(report):
+                self.ask(report["id"], "POST", "cancel", {"force": force})
+        except Unreachable:
+            if not is_over(self.report(report["id"])):  # it may have ended before it could answer
+                raise
+
+    def signal(self, report: Report, name: str) -> Report:
+        if is_over(report):
+            raise InputError(f"job {report['id']} has no ranks to signal: its state is {report['state']}")
+        return cast(Report, self.ask(report["id"], "POST", "signal", {"signal": name}))
+
+    def stacks(self, report: Report) -> Stacks:
+        return cast(Stacks, self.ask(report["id"], "GET", "stacks"))
 
     @abstractmethod
     def debug_log(self, job: str) -> bytes: ...
+
+    def watch(self, report: Report, pause: Callable[[], object] | None = None) -> Iterator[Report]:
+        """Until the job is over, or its server has stayed away too long."""
+        heard = time.monotonic()
+        while True:
+            yield report
+            if is_over(report) or time.monotonic() - heard > _SERVER_AWAY:
+                return
+            (pause or partial(time.sleep, _POLL + len(report["nodes"]) / 1000))()
+            try:
+                report = self.report(report["id"])
+            except Unreachable:
+                report = report | {"state": "unknown", "detached": True}
+            if report["state"] != "unknown":
+                heard = time.monotonic()
 
     def find(self, wanted: str | None, live_first: bool = False) -> tuple[str, list[str]]:
         """The job, and the other live jobs that have that name."""
@@ -117,10 +175,26 @@ class LocalClient(Client):
     def report(self, job: str) -> Report:
         return self.disk.call(self.home.job(job).report)
 
-    def logs(self, report: Report, attempt: int | None, rank: int | None) -> Iterator[bytes | None]:
-        text = LogText(self.home.job(report["id"]), report, attempt, rank)
+    def logs(
+        self, report: Report, attempt: int | None, rank: int | None, only: set[int] | None = None, patient: bool = False
+    ) -> Iterator[bytes | None]:
+        text = LogText(self.home.job(report["id"]), report, attempt, rank, only)
         while True:
             yield self.disk.call(text.read)
+
+    def recipe(self, job: str) -> Recipe | None:
+        return self.disk.call(self.home.job(job).recipe)
+
+    def events(self, job: str) -> Iterator[list[LogEvent]]:
+        position = 0
+        while True:
+            events, position = self.disk.call(partial(self.home.job(job).events, position))
+            yield events
+
+    def stacks(self, report: Report) -> Stacks:
+        if not is_over(report):
+            return super().stacks(report)
+        return {"live": False, "groups": self.disk.call(lambda: self.home.job(report["id"]).read("stacks")) or []}
 
     def debug_log(self, job: str) -> bytes:
         return self.disk.call(self.home.job(job).debug_log)
@@ -138,27 +212,31 @@ class LocalClient(Client):
     def server_runs(self) -> bool:
         return self.disk.call(lambda: self.home.server_lock.is_held)
 
-    def server(self, method: str, route: str, body: Any = None) -> Any:
+    def server(self, method: str, route: str, body: Any = None, **query: Any) -> Any:
         self.start_server()
-        response = self._request(self.home.path / "server.sock", method, route, body)
+        response = self._request(self.home.path / "server.sock", method, route, body, **query)
         return response.content and response.json()
 
-    def start_server(self) -> None:
+    def start_server(self, flags: Sequence[str] = ("--as-before",)) -> None:
         """Unless one runs. Of two that start at once, the second finds the lock taken and leaves."""
         child, deadline = None, time.monotonic() + _START_LIMIT
         while not (self.server_runs and self.disk.call(self._listening)):
             if child is None and not self.server_runs:
-                child = self.disk.call(self._spawn_server)
+                child = self.disk.call(partial(self._spawn_server, flags))
             elif problem := self.disk.call(lambda: foreign_server(self.home)):
                 raise Unreachable(problem)
+            elif child and child.poll() == _REFUSED and not self.server_runs:
+                said = self.disk.call((self.home.path / "server.log").read_bytes).decode(errors="replace")
+                raise InputError(f"the server did not start: {said.strip().rpartition('orch: ')[2]}")
             elif time.monotonic() > deadline or (child and child.poll() is not None and not self.server_runs):
                 raise Unreachable(f"the server does not answer on this machine; see {self.home.path}/server.log")
             time.sleep(0.05)
 
-    def _request(self, path: Path, method: str, route: str, body: Any) -> Any:
-        return self.disk.call(lambda: _request(path, "", method, route, body), timeouts.NEVER)  # it has its own limit
+    def _request(self, path: Path, method: str, route: str, body: Any, **query: Any) -> Any:
+        # The request has a limit of its own.
+        return self.disk.call(lambda: _request(path, "", method, route, body, **query), timeouts.NEVER)
 
-    def _spawn_server(self) -> subprocess.Popen[bytes]:
+    def _spawn_server(self, flags: Sequence[str]) -> subprocess.Popen[bytes]:
         if ownership.tag_of(os.getpid()) is not None:
             raise InputError(
                 "no server runs, and one that a job starts would be ended with that job; "
@@ -168,7 +246,7 @@ class LocalClient(Client):
         self.home.create()
         with open(os.open(self.home.path / "server.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
             return subprocess.Popen(
-                [sys.executable, "-P", "-m", "orch", "server", "--as-before"],
+                [sys.executable, "-P", "-m", "orch", "server", *flags],
                 env=os.environ | {"ORCH_HOME": str(self.home.path)},
                 cwd=self.home.path,
                 stdin=subprocess.DEVNULL,
@@ -214,12 +292,34 @@ class RemoteClient(Client):
     def report(self, job: str) -> Report:
         return cast(Report, self.server("GET", f"/jobs/{job}"))
 
-    def logs(self, report: Report, attempt: int | None, rank: int | None) -> Iterator[bytes | None]:
+    def logs(
+        self, report: Report, attempt: int | None, rank: int | None, only: set[int] | None = None, patient: bool = False
+    ) -> Iterator[bytes | None]:
         offset, route = "0", f"/jobs/{report['id']}/logs"
+        query = {"attempt": attempt, "rank": rank, "ranks": None if only is None else fold_numbers(only)}
         while True:
-            response = _request(self._url, self._token, "GET", route, attempt=attempt, rank=rank, offset=offset)
+            try:
+                response = _request(self._url, self._token, "GET", route, offset=offset, **query)
+            except Unreachable:
+                if not patient:
+                    raise
+                yield None
+                continue
             before, offset = offset, response.headers["X-Next-Offset"]
             yield response.content if offset != before else None
+
+    def recipe(self, job: str) -> Recipe | None:
+        return cast(Recipe | None, self.server("GET", f"/jobs/{job}/recipe"))
+
+    def events(self, job: str) -> Iterator[list[LogEvent]]:
+        last = 0
+        while True:
+            text = ""
+            with suppress(Unreachable):
+                text = _request(self._url, self._token, "GET", f"/jobs/{job}/events", after=last, follow=False).text
+            events = [json.loads(data) for data in re.findall(r"(?m)^id: \d+\ndata: (.*)$", text)]
+            last = events[-1]["id"] if events else last
+            yield events
 
     def debug_log(self, job: str) -> bytes:
         return bytes(_request(self._url, self._token, "GET", f"/jobs/{job}/debug").content)
@@ -227,8 +327,8 @@ class RemoteClient(Client):
     def ask(self, job: str, method: str, action: str, body: Any = None) -> Any:
         return self.server(method, f"/jobs/{job}/{action}", body)
 
-    def server(self, method: str, route: str, body: Any = None) -> Any:
-        response = _request(self._url, self._token, method, route, body)
+    def server(self, method: str, route: str, body: Any = None, **query: Any) -> Any:
+        response = _request(self._url, self._token, method, route, body, **query)
         return response.content and response.json()
 
 

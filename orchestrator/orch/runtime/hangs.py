@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from orch.diagnose import deadlock, failure, judge, stacks, stall
 from orch.diagnose.evidence import Finding
 from orch.diagnose.judge import Action
+from orch.diagnose.nested import Roster
 from orch.diagnose.stacks import StackGroup
 from orch.diagnose.tracker import Tracker
 from orch.machines.events import Condemn, Event, Explain
@@ -53,10 +54,11 @@ class HangDetector:
         warn: Callable[[str, str, Cause | None], None],
         step: Callable[[Event], None],
         keep: Callable[[list[StackGroup]], None],
+        is_resting: Callable[[], bool],
     ) -> None:
-        self.tracker = Tracker(
-            (rank for placement in plan.placements for rank in placement.ranks), plan.host_of, time.monotonic()
-        )
+        self._roster = Roster(plan.scene, [placement.ranks for placement in plan.placements])
+        self.tracker = self._new_tracker()
+        self._is_resting = is_resting
         self._plan = plan
         self._hang = plan.launch.spec.hang
         self._connections = connections
@@ -74,6 +76,16 @@ class HangDetector:
         self._numbers = itertools.count(1)
 
     def hear(self, node: int, message: m.Message) -> None:
+        scene, translated = self._roster.scene, self._roster.translate(node, message)
+        if scene is not self._roster.scene:
+            self.tracker = self._new_tracker()
+        for each in translated:
+            self._hear(node, each)
+
+    def _new_tracker(self) -> Tracker:
+        return Tracker(self._roster.everyone, self._roster.scene.host_of, time.monotonic())
+
+    def _hear(self, node: int, message: m.Message) -> None:
         self.tracker.hear(node, message, time.monotonic())
         if isinstance(message, m.Outcome) and not message.told:
             if not message.seen:
@@ -90,7 +102,7 @@ class HangDetector:
                 request.answered.set()
 
     async def stacks(self) -> list[StackGroup]:
-        return stacks.group(await self._ask_stacks(), self._plan.scene)
+        return stacks.group(await self._ask_stacks(), self._roster.scene)
 
     async def run(self) -> None:
         """While the attempt runs."""
@@ -99,6 +111,9 @@ class HangDetector:
             tasks.create_task(self._survey())
             while True:
                 await asyncio.sleep(_LOOK)
+                if self._is_resting():
+                    self.tracker.progressed = time.monotonic()
+                    continue
                 if self._timed_out and self._first_time("timeout"):
                     await self._explain_timeout()
                 await self._look_for_deadlock(time.monotonic())
@@ -132,7 +147,8 @@ class HangDetector:
         blind: dict[Visibility, list[int]] = {"unseen": list(self._unseen)}
         for number, rank in self.tracker.running.items():
             visibility = rank.pulse["visibility"] if rank.pulse else "unseen"
-            if visibility in _BLIND and (late or visibility != "unseen"):
+            # A nested launcher starts its workers when it pleases.
+            if visibility in _BLIND and (visibility != "unseen" or (late and not self._roster.world)):
                 blind.setdefault(visibility, []).append(number)
         for visibility, ranks in blind.items() if self._plan.launch.spec.probe else ():
             self._mention(ranks, _BLIND[visibility])
@@ -156,7 +172,7 @@ class HangDetector:
         return {
             node: connection
             for node, connection in enumerate(self._connections)
-            if not running.isdisjoint(connection.placement.ranks)
+            if not running.isdisjoint(self._roster.ranks[node])
         }
 
     def _broadcast(self, message: m.Message) -> None:
@@ -190,19 +206,19 @@ class HangDetector:
         findings, evidence = self.tracker.findings(now), self.tracker.evidence
         if now - self._trace_asked > 1 and (ranks := set(self.tracker.ranks_to_trace(now))):
             self._trace_asked = now
-            for connection in self._connections:
-                if own := [rank for rank in connection.placement.ranks if rank in ranks]:
+            for connection, its in zip(self._connections, self._roster.ranks, strict=True):
+                if own := [rank for rank in its if rank in ranks]:
                     connection.send(m.AskTrace(own))
         for finding, held in findings:
             action = judge.on_finding(finding, held, self._hang.deadlock)
             if action is Action.WARN and finding.proof == "corruption":
                 self._mention_corruption(finding)
             elif action is Action.KILL or (action is Action.WARN and self._first_time(finding.proof)):
-                entries = await self._ask_stacks()
-                if judge.is_overtaken(finding, entries, self.tracker.running):
+                tracker, entries = self.tracker, await self._ask_stacks()
+                if tracker is not self.tracker or judge.is_overtaken(finding, entries, tracker.running):
                     return
-                cause = deadlock.describe(finding, evidence, entries, self._plan.scene)
-                self._keep(stacks.group(entries, self._plan.scene))
+                cause = deadlock.describe(finding, evidence, entries, self._roster.scene)
+                self._keep(stacks.group(entries, self._roster.scene))
                 if action is Action.KILL:
                     self._step((Explain if self._timed_out else Condemn)(self._plan.attempt, cause))
                 elif self._first_time(cause.message):
@@ -213,15 +229,15 @@ class HangDetector:
         finding, evidence = self._proven(), self.tracker.evidence
         entries = await self._ask_stacks(last_resort=True)
         if finding:
-            cause: Cause | None = deadlock.describe(finding, evidence, entries, self._plan.scene)
+            cause: Cause | None = deadlock.describe(finding, evidence, entries, self._roster.scene)
         else:
-            cause = stall.describe_timeout(replace(self._stall(entries), evidence=evidence), self._plan.scene)
+            cause = stall.describe_timeout(replace(self._stall(entries), evidence=evidence), self._roster.scene)
         if cause:
-            self._keep(stacks.group(entries, self._plan.scene))
+            self._keep(stacks.group(entries, self._roster.scene))
             self._step(Explain(self._plan.attempt, cause))
 
     async def _look_for_stall(self, now: float) -> None:
-        hang, tracker, scene = self._hang, self.tracker, self._plan.scene
+        hang, tracker, scene = self._hang, self.tracker, self._roster.scene
         since = tracker.progressed
         if self._stalled_since is not None and since != self._stalled_since:
             self._warn("resumed", f"progress resumed after {duration(round(since - self._stalled_since))}", None)
@@ -235,7 +251,7 @@ class HangDetector:
         if action is Action.KILL:
             await asyncio.sleep(1.5)  # for a beat from every node, in case progress has just been made
         entries = await self._ask_stacks()
-        if tracker.progressed != since:
+        if tracker is not self.tracker or tracker.progressed != since or self._is_resting():
             return
         hidden = {entry["rank"]: entry["hidden_work"] for entry in entries if entry["hidden_work"]}
         self._mention(list(hidden), _HIDDEN)
@@ -262,4 +278,4 @@ class HangDetector:
         late = self.tracker.take_straggler()
         if late and self._first_time(("straggler", late.rank)):
             story = f"it arrived last at {late.times} recent collectives, typically {late.seconds * 1000:.0f} ms late"
-            self._warn("straggler", f"{self._plan.scene.who([late.rank])} is a straggler: {story}", None)
+            self._warn("straggler", f"{self._roster.scene.who([late.rank])} is a straggler: {story}", None)

@@ -4,9 +4,11 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NotRequired, TypedDict
 
 from orch.concurrency.offload import Holder
+from orch.concurrency.tasks import Tasks
 from orch.diagnose.stacks import StackGroup
 from orch.machines import events as e
 from orch.machines import report as reports
@@ -18,6 +20,7 @@ from orch.model.hosts import Mark, StoredHost
 from orch.model.launch import Launch
 from orch.model.report import LogEvent, Notice, Report
 from orch.model.text import printable
+from orch.store.disk import DiskHangs
 from orch.store.journal import Journal
 from orch.store.store import Orphan, Store
 from orch.store.writer import Writer
@@ -31,7 +34,8 @@ from .samples import Samples
 from .scope import AttemptScope, Owner
 from .terminal import Terminal
 
-_NOTIFIED = {"failed": "failure", "succeeded": "success", "restart": "restart", "stall": "stall", "deadlock": "stall"}
+_NOTIFIED = {"failed": "failure", "succeeded": "success", "restart": "restart"}
+_NOTIFIED |= dict.fromkeys(("stall", "deadlock", "debugger"), "stall")
 _EPOCHS_PER_SERVER = 1 << 32
 _MOST_WARNINGS = 20
 
@@ -42,6 +46,7 @@ class StoredRequest(TypedDict):
     nodes: int
     hosts: list[StoredHost]
     exact: bool
+    slots: NotRequired[int]
     pooled: NotRequired[bool]  # it books slots of the pool
 
 
@@ -75,6 +80,9 @@ class Runner:
         self._record = reports.Record(time.time(), coordinator=socket.gethostname())
         self._owner = Owner(dial, self.journal, self.samples, terminal, self.step, self.warn, self.fail)
         self._notifier = Notifier(launch, self._complain)
+        self._store = store
+        self._side_tasks = Tasks(lambda error: self.journal.debug(debuglog.fault(error)))
+        self._looking: asyncio.Task[object] | None = None
         self._wake = asyncio.Event()
         self._fault: Exception | None = None
         self._incarnation = 0
@@ -92,6 +100,12 @@ class Runner:
     def begin(self, launch: Launch) -> None:
         self._record.started = time.time()
         self._obey(self.job.begin(launch, time.monotonic()))
+        self._looking = self._side_tasks.spawn(self._look_for_neighbours())
+
+    async def _look_for_neighbours(self) -> None:
+        with suppress(DiskHangs):
+            for notice in reports.shared_slots(self.report(), await self._store.live_reports()):
+                self.warn("slots", notice)
 
     def resume(self, orphan: Orphan) -> None:
         saved: Resume = orphan.resume
@@ -126,6 +140,8 @@ class Runner:
         try:
             self.save()
             await self._tick_until_finished()
+            if self._looking and not self._looking.done():
+                await asyncio.wait([self._looking], timeout=timeouts.DISK_DOUBT)
             if self.scope:
                 await self.scope.close(lambda: self.save(final=True))
             else:
@@ -144,6 +160,7 @@ class Runner:
                 + debuglog.ask_for_report(job)
             ) from error
         finally:
+            self._side_tasks.cancel()
             if self.scope:
                 self.scope.abandon()
 
@@ -207,6 +224,8 @@ class Runner:
             if self._save_at is not None and now >= self._save_at:
                 self.save()
             self.journal.tick()
+            if self._owner.terminal:
+                self._owner.terminal.tick()
 
     def _obey(self, commands: list[e.Command]) -> None:
         job = self.job

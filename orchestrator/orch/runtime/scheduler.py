@@ -111,7 +111,7 @@ class Scheduler:
         problems = "; ".join(f"{name}: {reason}" for name, reason in dead.items())
         if runner.job.finished:
             return
-        if witness and self._pool.has_good(len(hosts), self._bad):
+        if witness and self._pool.has_good(launch.id, self._bad):
             runner.warn("warning", f"{problems}. The job takes other nodes of the pool")
         else:
             await self._stand_aside(runner, problems)

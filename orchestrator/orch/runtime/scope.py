@@ -9,9 +9,11 @@ from functools import partial
 from orch.concurrency.spool import call_on
 from orch.concurrency.tasks import OnFailure, Tasks
 from orch.machines import events as e
+from orch.machines.debuggers import Debuggers
 from orch.machines.session import Agent, Network, Session
 from orch.model import timeouts
 from orch.model.cause import Cause
+from orch.model.debugging import Reply, Turn
 from orch.model.plan import Plan
 from orch.store.journal import Journal
 from orch.transport.channel import Dial
@@ -56,7 +58,10 @@ class AttemptScope:
         self._detector_faults: set[str] = set()
         self.connections = [self._connection(node) for node in range(len(plan.placements))]
         keep = partial(self._journal.keep, "stacks")
-        self.detector = HangDetector(plan, self.connections, owner.warn, owner.step, keep)
+        self.debuggers = Debuggers(plan)
+        self.detector = HangDetector(
+            plan, self.connections, owner.warn, owner.step, keep, is_resting=lambda: bool(self.debuggers.paused)
+        )
 
     def open(self, previous: "AttemptScope | None") -> None:
         self._tasks.spawn(self._open(previous))
@@ -89,8 +94,17 @@ class AttemptScope:
         for connection in self.connections:
             connection.tick(now)
         self._bypass_hung_disk()
+        if self._detecting and not self._detecting.done() and (cause := self.debuggers.overdue(now)):
+            self._owner.step(e.Condemn(self._plan.attempt, cause))
+
+    def debug(self, turn: Turn) -> Reply:
+        reply, order = self.debuggers.exchange(turn, time.monotonic())
+        if order:
+            self.connections[order.node].send(order.message)
+        return reply
 
     def excuse(self, seconds: float, now: float) -> None:
+        self.debuggers.excuse(now)
         for connection in self.connections:
             connection.session.excuse(seconds, now)
 
@@ -169,6 +183,9 @@ class AttemptScope:
             self._owner.samples.hear(event.node, message.usage)
         elif isinstance(message, m.Want) and connection.session.agent < Agent.EMPTY:
             self._tasks.spawn(self._supply(connection, message))
+        elif isinstance(message, m.Debugging):
+            if notice := self.debuggers.hear(event.node, message, time.monotonic()):
+                self._owner.warn("debugger", notice, None)
         elif message is None or isinstance(message, _FACTS):
             self._owner.step(event)
         if isinstance(message, m.Stopping | m.ProbeFailed) and message.traceback:
@@ -186,8 +203,10 @@ class AttemptScope:
                 terminal.wait_for_room()
             call_on(self._loop, partial(connection.credit, chunk.seq))
 
-        if terminal:
+        if terminal and self._plan.shows(connection.placement, chunk.rank, chunk.stream):
             terminal.show(chunk.rank, connection.placement.host.name, chunk.stream, chunk.data)
+        if path := self._plan.log_file(connection.placement, chunk.rank, chunk.stream):
+            self._journal.copy(path, chunk.data)
         self._journal.output(node, chunk, credit)
 
     def _bypass_hung_disk(self) -> None:

@@ -4,13 +4,14 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from orch.concurrency.tasks import Tasks
 from orch.inputs import submission
 from orch.machines.pool import Pool, Request
 from orch.model import timeouts
 from orch.model.hosts import Host, host_to_json
-from orch.model.launch import Launch
+from orch.model.launch import Launch, Origin
 from orch.model.report import Report
 from orch.model.spec import JobSpec
 from orch.model.text import InputError
@@ -64,14 +65,21 @@ class Service(Jobs):
             self._tasks.spawn(self.scheduler.recheck())
 
     async def submit(
-        self, spec: JobSpec, request: Request, environ: Mapping[str, str] | None, folder: str | None
+        self,
+        spec: JobSpec,
+        request: Request,
+        environ: Mapping[str, str] | None,
+        folder: str | None,
+        origin: Origin | None = None,
     ) -> Report:
         self.pool.check(request)
-        pool = list(self.pool.hosts.values())
+        pool = self.pool.large_enough(request)
+        drawn = [replace(host, slots=host.slots[: request.slots or None]) for host in pool[: request.nodes]]
 
         def resolve() -> Launch:
-            anchored, hosts = submission.anchor(spec, folder or os.getcwd()), request.hosts or pool[: request.nodes]
-            return submission.resolve(anchored, hosts, os.environ if environ is None else environ, attached=False)
+            anchored, hosts = submission.anchor(spec, folder or os.getcwd()), request.hosts or drawn
+            variables = os.environ if environ is None else environ
+            return submission.resolve(anchored, hosts, variables, attached=False, origin=origin)
 
         launch = await self.store.disk.run(resolve, timeouts.NEVER)
         launch, stored = await self.store.create(launch, () if request.hosts else pool)
@@ -80,6 +88,7 @@ class Service(Jobs):
             "nodes": request.nodes,
             "hosts": list(map(host_to_json, request.hosts)),
             "exact": request.exact,
+            "slots": request.slots,
             "pooled": any(host.name in self.pool.hosts for host in launch.hosts),
         }
         runner.save()
@@ -124,7 +133,9 @@ class Service(Jobs):
     def _requeue(self, runner: Runner) -> None:
         """A job that does not fit this server's pool stays queued, for a server that has the right one."""
         wanted = runner.request
-        request = Request(wanted["nodes"], [Host(**host) for host in wanted["hosts"]], wanted["exact"])
+        request = Request(
+            wanted["nodes"], [Host(**host) for host in wanted["hosts"]], wanted["exact"], wanted.get("slots", 0)
+        )
         try:
             if wanted.get("pooled", True) and not self.pool.hosts:
                 raise InputError("it has none")

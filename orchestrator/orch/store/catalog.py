@@ -14,7 +14,19 @@ from orch.model.text import fold_hosts, quote
 from .folder import DamagedJob
 from .home import Home
 
-_SUMMARY = ("format", "id", "name", "state", "exit_code", "attempts", "world_size", "created", "started", "ended")
+_SUMMARY = (
+    "format",
+    "id",
+    "name",
+    "command",
+    "state",
+    "exit_code",
+    "attempts",
+    "world_size",
+    "created",
+    "started",
+    "ended",
+)
 
 
 class NoSuchJob(Exception):

@@ -11,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from orch.model.launch import Launch
+from orch.model.recipe import SECRET, Recipe, recipe_of
 from orch.model.report import FINISHED, LogEvent, Report
-from orch.model.spec import JobSpec
 from orch_agent.protocol.messages import Piece
 
 from .files import FORMAT, write_private
@@ -56,12 +57,17 @@ class JobFolder:
                 written = max(written, path.stat().st_mtime)
         return time.time() - written < _SETTING_UP
 
-    def create(self, spec: JobSpec) -> None:
+    def create(self, launch: Launch) -> None:
         self.path.mkdir(mode=0o700, exist_ok=True)
         self.own()
-        secret: Any = {"env": True, "setup": True, "notify": True, "hosts": {"__all__": {"env", "setup"}}}
-        self.write("spec", {"format": FORMAT, "job": spec.model_dump(exclude=secret)})
+        self.write(
+            "spec", {"format": FORMAT, "job": launch.spec.model_dump(exclude=SECRET), "recipe": recipe_of(launch)}
+        )
         write_private(self.path / "reserve", bytes(_RESERVE))  # room for the state on a disk that fills up
+
+    def recipe(self) -> Recipe | None:
+        stored = self.read("spec")
+        return stored.get("recipe") if isinstance(stored, dict) else None
 
     def own(self) -> bool:
         return self._lock.take()

@@ -123,6 +123,16 @@ class Journal:
         else:
             self._trouble("the disk does not answer")
 
+    def copy(self, path: str, data: bytes) -> None:
+        def write() -> None:
+            try:
+                self._call(Writer.copy, path, data)
+            except OSError as error:
+                self._trouble(error.strerror or str(error), path)
+
+        if self._logs.backlog < _MOST_UNWRITTEN:
+            self._logs.put(write, len(data) + 200)
+
     def output_is_stuck(self, seconds: float = 2.0) -> bool:
         """A slow reader of the terminal holds up the log thread too, and that is not the disk's fault."""
         return self._logs.stalled(seconds) and not self.output_is_paced()
@@ -164,11 +174,12 @@ class Journal:
         except OSError as error:
             self._trouble(error.strerror or str(error))
 
-    def _trouble(self, problem: str) -> None:
+    def _trouble(self, problem: str, path: str = "") -> None:
         if not self._complained:
             self._complained = True
             call_on(
-                self._loop, lambda: self._complain(f"cannot write to {self.folder.path}: {problem}; the job goes on")
+                self._loop,
+                lambda: self._complain(f"cannot write to {path or self.folder.path}: {problem}; the job goes on"),
             )
 
 

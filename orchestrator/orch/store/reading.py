@@ -10,10 +10,19 @@ from .folder import JobFolder
 PAGE = 1 << 20
 
 
-class LogText:
-    """One attempt's output: of one rank as it was written, or of all with each line prefixed."""
+def hosts_of(report: Report, attempt: int) -> dict[int, str]:
+    """By rank."""
+    past = {entry["attempt"]: entry["hosts"] for entry in report.get("history", [])}
+    hosts = past.get(attempt) or [node["host"] for node in report["nodes"]]
+    return {number: host for host, node in zip(hosts, report["nodes"], strict=False) for number in node["ranks"]}
 
-    def __init__(self, folder: JobFolder, report: Report, attempt: int | None, rank: int | None) -> None:
+
+class LogText:
+    """One attempt's output: of one rank as it was written, or of all or `only` some, with each line prefixed."""
+
+    def __init__(
+        self, folder: JobFolder, report: Report, attempt: int | None, rank: int | None, only: set[int] | None = None
+    ) -> None:
         latest = max(report["attempts"], 1)
         if attempt is not None and not 1 <= attempt <= latest:
             raise InputError(f"there is no attempt {attempt}; this job has attempts 1 to {latest}")
@@ -23,14 +32,9 @@ class LogText:
         self.offset = 0
         self._folder = folder.logs(self.attempt)
         self._rank = rank
+        self._only = only
         self._prefixer = Prefixer()
-        past = {entry["attempt"]: entry["hosts"] for entry in report.get("history", [])}
-        hosts = past.get(self.attempt) or [node["host"] for node in report["nodes"]]
-        self._labels = {
-            number: label(number, host)
-            for host, node in zip(hosts, report["nodes"], strict=False)
-            for number in node["ranks"]
-        }
+        self._labels = {number: label(number, host) for number, host in hosts_of(report, self.attempt).items()}
 
     def seek_tail(self, size: int) -> None:
         self.offset = logs.tail_offset(self._folder, self._rank, size)
@@ -42,6 +46,11 @@ class LogText:
     def fetch(self, limit: int) -> tuple[list[logs.Chunk], int]:
         return logs.read(self._folder, self.offset, self._rank, limit)
 
+    def read_chunks(self) -> list[logs.Chunk] | None:
+        """As the ranks wrote them, for a reader that lays them out itself."""
+        before, (chunks, self.offset) = self.offset, self.fetch(PAGE)
+        return None if self.offset == before else chunks
+
     def advance(self, chunks: list[logs.Chunk], offset: int) -> bytes | None:
         before, self.offset = self.offset, offset
         if offset == before:
@@ -49,6 +58,7 @@ class LogText:
         if self._rank is not None:
             return b"".join(chunk.data for chunk in chunks)
         feed = self._prefixer.feed
+        chunks = chunks if self._only is None else [c for c in chunks if c.rank in self._only or c.rank == logs.NOBODY]
         return b"".join(feed((c.rank, c.stream), self._labels.get(c.rank, b""), c.data) for c in chunks)
 
     def finish(self) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from orch.concurrency.spool import Spool
 from orch.model import timeouts
 from orch.model.hosts import Host, Mark, MarkKind
 from orch.model.launch import Launch
+from orch.model.recipe import Recipe
 from orch.model.report import FINISHED, LogEvent, Report
 from orch.model.text import InputError
 
@@ -64,7 +66,7 @@ class Store:
         def create() -> tuple[Launch, JobFolder]:
             whole, folder = with_snapshot(launch, self.home), self.home.job(launch.id)
             try:
-                folder.create(whole.spec)
+                folder.create(whole)
                 folder.write("launch", {"format": FORMAT, "launch": whole.to_json(pool)})
             except OSError as error:
                 folder.remove()
@@ -112,13 +114,35 @@ class Store:
     async def events(self, job_id: str, position: int) -> tuple[list[LogEvent], int]:
         return await self.disk.run(lambda: self.home.job(job_id).events(position))
 
+    async def recipe(self, job_id: str) -> Recipe | None:
+        return await self.disk.run(self.home.job(job_id).recipe)
+
+    async def live_reports(self) -> list[Report]:
+        """Of the jobs of every coordinator that shares this home."""
+
+        def read() -> list[Report]:
+            found = []
+            for folder in map(self.home.job, self.home.job_ids()):
+                with suppress(*DAMAGE):
+                    if (folder.path / "reserve").exists():  # it goes when the job ends
+                        found.append(folder.report())
+            return [report for report in found if report["state"] in ("starting", "running", "stopping")]
+
+        return await self.disk.run(read)
+
     async def debug_log(self, job_id: str) -> bytes:
         return await self.disk.run(self.home.job(job_id).debug_log)
 
     async def open_output(
-        self, report: Report, attempt: int | None, rank: int | None, offset: int, tail: int | None
+        self,
+        report: Report,
+        attempt: int | None,
+        rank: int | None,
+        offset: int,
+        tail: int | None,
+        only: set[int] | None = None,
     ) -> LogText:
-        text = LogText(self.home.job(report["id"]), report, attempt, rank)
+        text = LogText(self.home.job(report["id"]), report, attempt, rank, only)
         text.offset = offset
         if tail is not None:
             await self.disk.run(lambda: text.seek_tail(tail))

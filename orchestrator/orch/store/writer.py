@@ -1,5 +1,6 @@
 """The writes of a running job. They block, and the journal decides when and where they run."""
 
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 
@@ -47,6 +48,12 @@ class Writer:
         """Returns the problem, if output has been lost."""
         self._logs.write(node, chunk)
         return self._logs.problem
+
+    def copy(self, path: str, data: bytes) -> None:
+        """To a file of the user's choosing."""
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "ab") as file:
+            file.write(data)
 
     def close_logs(self) -> None:
         self._logs.close()

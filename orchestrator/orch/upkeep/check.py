@@ -51,8 +51,8 @@ class _Visit:
         return None
 
 
-async def survey(launch: Launch, dial: Dial) -> list[Survey]:
-    """Prepare every host, spares too, exactly as a launch would, and look around."""
+async def survey(launch: Launch, dial: Dial, count: str = "") -> list[Survey]:
+    """Prepare every host, spares too, exactly as a launch would, and look around, or only `count` devices."""
     plan = Plan(launch, launch.hosts, 1)
     visits = [_Visit(plan, node, dial) for node in range(len(plan.placements))]
     limit = launch.spec.start_timeout
@@ -69,7 +69,7 @@ async def survey(launch: Launch, dial: Dial) -> list[Survey]:
             late = m.LaunchFailed(topic, f"not ready within start_timeout: {stuck_at(visit.preparing)}")
             failed = reply if isinstance(reply, m.LaunchFailed) else late
             visit.survey.failure = failed.topic, failed.message
-        if isinstance(facts := await visit.ask(m.Inspect(), m.Inspected, 100), m.Inspected):
+        if isinstance(facts := await visit.ask(m.Inspect(count), m.Inspected, 100), m.Inspected):
             visit.survey.facts = facts.facts
         return reply
 
@@ -86,7 +86,7 @@ async def survey(launch: Launch, dial: Dial) -> list[Survey]:
 
     try:
         offer = (await each(prepare, visits))[0]
-        if isinstance(offer, m.Prepared):
+        if isinstance(offer, m.Prepared) and not count:
             await each(lambda visit: reach(visit, offer), visits[1:])
         await each(lambda visit: visit.ask(m.Stop(), m.Empty, launch.spec.grace + m.KILL_WAIT + 5), visits)
     finally:

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 MAX_BODY = 8 << 20
 
 _OPEN = re.compile(r"/|/healthz|/openapi\.json|/static/[\w.-]+")
+_PRIVATE = re.compile(r"/api/v1/jobs/[^/]*/recipe")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -81,7 +82,8 @@ class Access:
         role = self._tokens.role(headers.get("authorization", ""))
         if role is None:
             return 401, "a valid token is needed, as `Authorization: Bearer TOKEN`; `orch token` prints it"
-        allowed = "agent" if scope["type"] == "websocket" else "read" if scope["method"] in ("GET", "HEAD") else None
+        looks = scope.get("method") in ("GET", "HEAD") and not _PRIVATE.match(scope["path"])
+        allowed = "agent" if scope["type"] == "websocket" else "read" if looks else None
         return None if role in ("control", allowed) else (403, f"the {role} token does not allow this")
 
     def _knows(self, host: str) -> bool:

@@ -16,7 +16,8 @@ class Body(BaseModel):
 class Submission(Body):
     job: JobSpec
     hostfile: str | None = Field(None, description="The text of a hostfile.")
-    nodes: Annotated[int, Field(ge=1)] | None = Field(None, description="Whole nodes from the pool.")
+    nodes: Annotated[int, Field(ge=1)] | None = Field(None, description="Nodes from the pool.")
+    slots: Annotated[int, Field(ge=1)] | None = Field(None, description="On each of those nodes. Default: all.")
     include: str = ""
     exclude: str = ""
     folder: Text | None = Field(None, description="What paths are relative to. Default: the server's folder.")
@@ -30,7 +31,15 @@ class Submission(Body):
             raise ValueError("give exactly one of hostfile and nodes")
         if self.nodes and (self.include or self.exclude):
             raise ValueError("include and exclude need a hostfile")
+        if self.slots and not self.nodes:
+            raise ValueError("slots goes with nodes; a hostfile has its own")
         return self
+
+
+class DebugTurn(Body):
+    rank: Annotated[int, Field(ge=0)] | None = Field(None, description="Whose text is wanted.")
+    offset: Annotated[int, Field(ge=0)] | None = Field(None, description="From the last reply. Null: since it stopped.")
+    line: Annotated[str, Field(max_length=16_000)] | None = Field(None, description="For its prompt, with a line end.")
 
 
 class CancelOrder(Body):

@@ -10,7 +10,11 @@ from fastapi.responses import StreamingResponse
 from orch.concurrency.spool import in_thread
 from orch.inputs import hostfile
 from orch.machines.pool import Request
+from orch.model.debugging import Reply, Turn
+from orch.model.launch import Origin
+from orch.model.recipe import Recipe
 from orch.model.report import FINISHED, Report, Sample, State
+from orch.model.text import parse_ranks
 from orch.runtime.client import LocalClient
 from orch.runtime.jobs import Jobs
 from orch.runtime.service import Service
@@ -60,10 +64,14 @@ def read_routes(jobs: Jobs) -> APIRouter:
         tail: MaybeCount = None,
         limit: Annotated[int, Query(ge=1, le=16 * PAGE)] = PAGE,
         follow: bool = False,
+        ranks: Annotated[str | None, Query(max_length=2000, description="Only these, as in 0,8-11.")] = None,
     ) -> Response:
         """About `limit` bytes from `offset`, or from `tail` bytes before the end. Pass the header X-Next-Offset as the
         next `offset`. With `follow`, the response stays open until the attempt ends."""
-        text = await jobs.store.open_output(await jobs.report(id), attempt, rank, offset, tail)
+        report = await jobs.report(id)
+        text = await jobs.store.open_output(
+            report, attempt, rank, offset, tail, parse_ranks(ranks, report["world_size"])
+        )
         if follow:
             return StreamingResponse(streams.follow_logs(jobs, id, text), media_type=_TEXT)
         data = b""
@@ -132,6 +140,22 @@ def control_routes(jobs: Jobs) -> APIRouter:
         jobs.runners[id].signal(order.signal)
         return _json(await jobs.report(id))
 
+    @router.post("/jobs/{id}/debugger", response_model=Reply)
+    async def debug_job(id: str, turn: models.DebugTurn) -> Response:
+        """One exchange with the ranks that wait in a debugger. For as long as these come, the job waits."""
+        state, runner = (await jobs.report(id))["state"], jobs.runners.get(id)
+        if runner and runner.scope and state == "running":
+            return _json(runner.scope.debug(Turn(rank=turn.rank, offset=turn.offset, line=turn.line)))
+        if runner or state != "running":
+            return _json(Reply(stops=[], text="", offset=0))
+        return await _pass_on(jobs, id, "POST", "debugger", turn.model_dump())
+
+    @router.get("/jobs/{id}/recipe", response_model=Recipe | None)
+    async def get_recipe(id: str) -> Response:
+        """What `orch rerun` needs. It has the arguments as they were given, so it takes the control token."""
+        await jobs.report(id)
+        return _json(await jobs.store.recipe(id))
+
     return router
 
 
@@ -139,13 +163,17 @@ def server_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     @router.post("/jobs", status_code=201, response_model=Report)
-    async def submit_job(order: models.Submission) -> Response:
-        request = Request(nodes=order.nodes or 0)
+    async def submit_job(
+        order: models.Submission, job_file: str = "", overridden: Annotated[list[str] | None, Query()] = None
+    ) -> Response:
+        """`job_file` and `overridden` tell `orch rerun` where the values are that the server does not keep."""
+        request = Request(nodes=order.nodes or 0, slots=order.slots or 0)
         if order.hostfile is not None:
             listed = await in_thread(partial(hostfile.parse, order.hostfile, "hostfile"))
             chosen = hostfile.select(listed.hosts, order.include, order.exclude)
             request = Request(hosts=chosen, exact=bool(order.include or order.exclude))
-        return _json(await service.submit(order.job, request, order.environ, order.folder), 201)
+        origin = Origin(job_file, overridden or [], request.exact, request.nodes, request.slots)
+        return _json(await service.submit(order.job, request, order.environ, order.folder, origin), 201)
 
     @router.delete("/nodes/{host}/bad", status_code=204)
     async def clear_node(host: str) -> None:

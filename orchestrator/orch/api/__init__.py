@@ -1,0 +1,10 @@
+"""The Python API. It works from any thread and beside a running event loop, and sets no signal handlers."""
+
+from orch.model.text import InputError
+from orch.runtime.client import Unreachable
+
+from .handles import Job, job, jobs
+from .launching import run, submit
+from .results import Cause, Node, Report, StackGroup
+
+__all__ = ["Cause", "InputError", "Job", "Node", "Report", "StackGroup", "Unreachable", "job", "jobs", "run", "submit"]

@@ -1,0 +1,82 @@
+"""Running an attached job's coordinator as a child process, and passing on what it prints."""
+
+import codecs
+import json
+import os
+import pickle
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from tempfile import TemporaryFile
+from typing import Any, TextIO
+
+from orch.model.launch import Launch
+from orch.model.text import InputError
+from orch.runtime.client import Unreachable
+
+
+def run(launch: Launch, notes: list[str], quiet: bool) -> dict[str, Any]:
+    """Returns the report."""
+    # A notebook, or contextlib.redirect_stdout, puts objects in the place of the process's streams.
+    direct = sys.stdout is sys.__stdout__ and sys.stderr is sys.__stderr__
+    plain = not direct or threading.current_thread() is not threading.main_thread()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    with open(os.memfd_create("orch-job"), "w+b") as source, TemporaryFile() as result:  # the job holds secrets
+        pickle.dump((launch, notes, {"quiet": quiet, "plain": plain, "owner": os.getpid()}), source)
+        source.seek(0)
+        files, pipe = (source.fileno(), result.fileno()), None if direct else subprocess.PIPE
+        argv = [sys.executable, "-P", "-m", "orch.cli.embedded", *map(str, files)]
+        with subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL if plain else None, stdout=pipe, stderr=pipe, pass_fds=files
+        ) as child:
+            _see_to_end(child)
+        try:
+            document: dict[str, Any] = json.load(result)
+        except ValueError:
+            raise Unreachable(f"the coordinator of job {launch.id} died, so its nodes stop it by themselves") from None
+    if "refused" in document:
+        raise InputError(document["refused"])
+    return document
+
+
+def _see_to_end(child: subprocess.Popen[bytes]) -> None:
+    """Whatever interrupts the wait, the job is over before it goes on."""
+    with selectors.DefaultSelector() as pipes:
+        for pipe, stream in ((child.stdout, sys.stdout), (child.stderr, sys.stderr)):
+            if pipe:
+                pipes.register(pipe, selectors.EVENT_READ, _copier(stream))
+
+        def wait() -> None:
+            while pipes.get_map():
+                for key, _ in pipes.select():
+                    if data := os.read(key.fd, 1 << 16):
+                        key.data(data)
+                    else:
+                        pipes.unregister(key.fileobj)
+            child.wait()
+
+        try:
+            wait()
+        except BaseException:
+            child.terminate()  # a terminal's Ctrl-C has reached it too, and a second INT would mean KILL
+            try:
+                wait()
+            except KeyboardInterrupt:
+                child.send_signal(signal.SIGINT)
+            raise
+
+
+def _copier(stream: TextIO) -> Callable[[bytes], None]:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def copy(data: bytes) -> None:
+        with suppress(OSError, ValueError, AttributeError):  # the logs are stored all the same
+            stream.write(decoder.decode(data))
+            stream.flush()
+
+    return copy

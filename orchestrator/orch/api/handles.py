@@ -1,0 +1,106 @@
+"""Jobs that exist: finding, watching and steering them."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import get_args
+
+from orch.model import report as stored
+from orch.model.spec import parse_signal
+from orch.model.text import InputError, quote
+from orch.runtime import following
+from orch.runtime.client import Client, Unreachable, connect
+from orch.store.catalog import NoSuchJob
+from orch.store.disk import DiskHangs
+from orch.store.folder import DamagedJob
+
+from .results import Report, StackGroup
+
+
+@contextmanager
+def public_errors() -> Iterator[None]:
+    """The two that the command line has as its statuses 2 and 255."""
+    try:
+        yield
+    except (NoSuchJob, DamagedJob) as error:
+        raise InputError(str(error)) from None
+    except DiskHangs as error:
+        raise Unreachable(str(error)) from None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A handle on a job, whether it is queued, running or over. Dropping it does nothing to the job."""
+
+    id: str
+    _client: Client = field(repr=False, compare=False)
+
+    def report(self) -> Report:
+        """As it stands now."""
+        return Report.model_validate(self._stored())
+
+    def wait(self, timeout: float | None = None) -> Report:
+        """Until the job has ended. After `timeout` seconds it raises TimeoutError, and the job goes on."""
+        began = time.monotonic()
+        with public_errors():
+            for report in self._client.watch(self._stored()):
+                if not stored.is_over(report) and timeout is not None and time.monotonic() - began >= timeout:
+                    raise TimeoutError(f"job {self.id} is still {report['state']} after {timeout:g} s")
+        return Report.model_validate(report)
+
+    def cancel(self, force: bool = False) -> Report:
+        """Stop the job, with `force` by KILL at once, and wait until it has ended."""
+        with public_errors():
+            self._client.cancel(self._stored(), force)
+        return self.wait()
+
+    def signal(self, name: str | int) -> None:
+        """Send every rank a signal, such as "USR1"."""
+        try:
+            parsed = parse_signal(int(name) if isinstance(name, int) else name)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        with public_errors():
+            self._client.signal(self._stored(), parsed)
+
+    def stacks(self) -> list[StackGroup]:
+        """Where every rank is now. For a job that has ended, where they were at its last hang, if it had one."""
+        with public_errors():
+            return [StackGroup.model_validate(group) for group in self._client.stacks(self._stored())["groups"]]
+
+    def logs(self, rank: int | None = None, follow: bool = False, attempt: int | None = None) -> Iterator[str]:
+        """Lines without their ends: of one rank, or of all with prefixes. With `follow`, until the job has ended."""
+        client, rest = self._client, bytearray()
+
+        def output(report: stored.Report, number: int) -> Iterator[bytes | None]:
+            return client.logs(report, number, rank, patient=follow)
+
+        with public_errors():
+            for piece in following.read(client, self._stored(), attempt, follow, output):
+                if isinstance(piece, bytes):
+                    rest += piece
+                    *lines, rest = rest.split(b"\n") if b"\n" in piece else [rest]
+                    yield from (line.decode(errors="replace") for line in lines)
+        if rest:
+            yield rest.decode(errors="replace")
+
+    def _stored(self) -> stored.Report:
+        with public_errors():
+            return self._client.report(self.id)
+
+
+def job(wanted: str | None = None) -> Job:
+    """By id, unique prefix or name. Default: the latest."""
+    with public_errors():
+        client = connect()
+        return Job(client.find(wanted, live_first=True)[0], client)
+
+
+def jobs(state: stored.State | None = None) -> list[Job]:
+    """Newest first."""
+    if state not in (None, *get_args(stored.State)):
+        raise InputError(f"{quote(str(state))} is not a state; give one of {', '.join(get_args(stored.State))}")
+    with public_errors():
+        client = connect()
+        return [Job(found["id"], client) for found in client.summaries(None) if state in (None, found["state"])]

@@ -1,0 +1,83 @@
+"""Starting jobs, from the same orders as the command line makes."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from orch.inputs import hostlist
+from orch.inputs.hostfile import Hostfile
+from orch.inputs.order import Order, Place, for_job
+from orch.model.text import InputError, printable
+from orch.runtime.client import connect
+
+from . import coordinator
+from .handles import Job, public_errors
+from .results import Report
+
+Hosts = str | os.PathLike[str] | Sequence[str]
+JobKeys = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def run(
+    hosts: Hosts,
+    job: JobKeys,
+    *,
+    args: Sequence[object] = (),
+    overrides: Sequence[str] = (),
+    include: str = "",
+    exclude: str = "",
+    quiet: bool = False,
+) -> Report:
+    """Run a job to its end, with its output on sys.stdout and sys.stderr. A job that fails is a result.
+
+    `hosts` is a hostfile or a list such as "n[1-4]:8", and `job` is a job file or its keys. `args` are added to the
+    job's, and `overrides` are as for --set. A KeyboardInterrupt stops the job, and is raised once that is done.
+    """
+    launch, notes = _order(Place(_read(hosts), include, exclude), job, overrides, args).resolve()
+    return Report.model_validate(coordinator.run(launch, notes, quiet))
+
+
+def submit(
+    hosts: Hosts | None,
+    job: JobKeys,
+    *,
+    args: Sequence[object] = (),
+    overrides: Sequence[str] = (),
+    include: str = "",
+    exclude: str = "",
+    nodes: int = 0,
+    slots: int = 0,
+) -> Job:
+    """Hand a job to the server, which is started if none runs. Without `hosts`, it queues for the pool."""
+    if (hosts is None) != bool(nodes or slots) or min(nodes, slots) < 0:
+        raise InputError("give either hosts, or None and a number of nodes or slots to take from the pool")
+    listed = Hostfile(()) if hosts is None else _read(hosts)
+    order = _order(Place(listed, include, exclude, nodes or int(bool(slots)), slots), job, overrides, args)
+    for note in order.resolve(attached=False)[1]:
+        print(f"orch: {printable(note)}", file=sys.stderr)
+    with public_errors():
+        client = connect()
+        return Job(client.submit(order), client)
+
+
+def _read(hosts: Hosts) -> Hostfile:
+    if isinstance(hosts, str | os.PathLike):
+        return hostlist.read(os.fspath(hosts))
+    if not isinstance(hosts, Sequence) or not hosts or not all(isinstance(host, str) for host in hosts):
+        raise InputError('hosts: give a hostfile, or a list such as "n1:8,n2:8"')
+    return hostlist.read(",".join(hosts) + ",")
+
+
+def _order(place: Place, job: JobKeys, overrides: Sequence[str], args: Sequence[object]) -> Order:
+    if isinstance(args, str) or isinstance(overrides, str):
+        raise InputError('args and overrides are lists, as in ["--lr", 0.1] and ["grace=10s"]')
+    try:
+        keys = json.loads(json.dumps(dict(job), default=os.fspath)) if isinstance(job, Mapping) else os.fspath(job)
+    except (TypeError, ValueError):
+        raise InputError("job: give a job file's path, or a dict of text, numbers, paths, lists and dicts") from None
+    order = for_job(place, keys, overrides, [str(word) for word in args])
+    # A notebook's kernel is seldom the `python` on its PATH.
+    return replace(order, spec=order.spec.model_copy(update={"python": order.spec.python or sys.executable}))

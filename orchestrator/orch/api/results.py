@@ -1,0 +1,91 @@
+"""The report with attributes in place of keys. docs/commands.md describes the fields."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from orch.model.report import Cleanup, Kind, RankState, State
+
+
+class _Result(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As in the JSON report."""
+        return self.model_dump()
+
+
+class Cause(_Result):
+    kind: Kind
+    message: str
+    exit_code: int
+    ranks: list[int]
+    hosts: list[str]
+    detail: str
+    next_step: str
+    certain: bool
+
+
+class Node(_Result):
+    host: str
+    ranks: list[int]
+    cleanup: Cleanup | None
+    pids: list[int]
+    slots: list[int]
+    workdir: str
+    states: list[RankState]
+
+
+class PastAttempt(_Result):
+    attempt: int
+    hosts: list[str]
+    cause: Cause
+
+
+class Notice(_Result):
+    kind: str
+    time: float
+    message: str
+
+
+class Master(_Result):
+    addr: str
+    port: int
+
+
+class Kill(_Result):
+    hosts: list[str]
+    message: str
+
+
+class Report(_Result):
+    format: int
+    id: str
+    name: str
+    command: str | None = None
+    state: State
+    exit_code: int | None
+    cause: Cause | None
+    attempts: int
+    world_size: int
+    created: float
+    started: float | None
+    ended: float | None
+    nodes: list[Node]
+    kill: Kill | None = None
+    master: Master | None
+    spares: list[str]
+    history: list[PastAttempt]
+    warnings: list[Notice]
+    detached: bool
+    coordinator: str
+
+
+class StackGroup(_Result):
+    """Ranks whose stacks are equal."""
+
+    ranks: list[int]
+    hosts: list[str]
+    where: str
+    note: str
+    stack: str

@@ -1,0 +1,71 @@
+"""`orch logs`."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Iterator
+
+from orch.model.report import Report, is_over
+from orch.model.text import InputError, parse_ranks
+from orch.runtime import following
+from orch.runtime.client import LocalClient
+from orch.runtime.terminal import Terminal
+from orch.store.logs import NOBODY
+from orch.store.reading import LogText, hosts_of
+
+from . import verdict
+from .jobs import open_job, tell, tell_verdict
+
+
+def logs(wanted: str | None, follow: bool, rank: int | None, ranks: str | None, attempt: int | None) -> None:
+    client, first = open_job(wanted)
+    if rank is not None and ranks is not None:
+        raise InputError("--rank and --ranks cannot be combined; keep one")
+    only = parse_ranks(ranks, first["world_size"])
+    if attempt is None and first["attempts"] > 1:
+        tell(f"this is attempt {first['attempts']}; --attempt N shows an earlier one")
+    terminal = Terminal(first["world_size"], only)
+    laid_out = rank is None and terminal.interactive and sys.stdout.isatty()
+
+    def output(report: Report, number: int) -> Iterator[bytes | None]:
+        if laid_out and isinstance(client, LocalClient):
+            return _lay_out(client, report, number, terminal)
+        return client.logs(report, number, rank, only, patient=follow)
+
+    events, report = client.events(first["id"]), first
+    try:
+        for piece in following.read(client, first, attempt, follow, output):
+            if isinstance(piece, bytes):
+                sys.stdout.buffer.write(piece)
+                continue
+            report = piece.report
+            sys.stdout.buffer.flush()
+            for event in next(events) if follow else ():
+                shown = event["attempt"] == attempt if attempt else event["attempt"] >= first["attempts"]
+                if shown and (line := verdict.event_line(event, quiet=True)):
+                    terminal.say(*line)
+            if follow and not attempt and report["attempts"] > piece.attempt:
+                terminal.settle()
+                terminal.say(f"orch: attempt {piece.attempt + 1}", verdict.YELLOW)
+            terminal.tick()
+            while terminal.backlog:
+                time.sleep(0.001)
+    finally:
+        asyncio.run(terminal.drain(10))
+    if follow and is_over(report):
+        tell_verdict(report)
+
+
+def _lay_out(client: LocalClient, report: Report, attempt: int, terminal: Terminal) -> Iterator[bytes | None]:
+    """The terminal gets the output, so nothing is left to print."""
+    text, hosts = LogText(client.home.job(report["id"]), report, attempt, None), hosts_of(report, attempt)
+    while True:
+        chunks = client.disk.call(text.read_chunks)
+        for chunk in chunks or ():
+            if chunk.rank == NOBODY:
+                terminal.say(chunk.data.decode().rstrip())
+            else:
+                terminal.show(chunk.rank, hosts.get(chunk.rank, ""), chunk.stream, chunk.data)
+        while terminal.backlog:
+            time.sleep(0.001)
+        yield None if chunks is None else b""

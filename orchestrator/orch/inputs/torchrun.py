@@ -1,0 +1,240 @@
+"""torchrun's flags, as an ordinary job. torch itself is never imported."""
+
+import argparse
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from orch.model.hosts import Host
+from orch.model.launch import RankOptions
+from orch.model.text import InputError, count, quote
+
+from . import hostfile, hostlist, jobfile, submission
+from .flags import Parser
+from .hostfile import Hostfile
+from .order import Order, Place, locate
+
+_PORT = 29500
+_DEVICES = ("gpu", "auto", "cpu", "xpu")
+_SIGNALS = {"SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"}
+_NOT_NEEDED = "accepted; orch has no need of it"
+_GREP = "filter the output of `orch logs` with grep"
+# The flags that orch does not honour, each with the value that asks for nothing, and with what to do instead.
+_REFUSED = {
+    "event-log-handler": ("null", "use the job key notify, or the events of the REST API"),
+    "logs-specs": ("default", "orch stores all output itself; see `orch logs`"),
+    "duplicate-stdout-filters": ("", _GREP),
+    "duplicate-stderr-filters": ("", _GREP),
+    "log-line-prefix-template": ("", "orch starts each line with its rank and host"),
+    "print-completion": ("", "use `orch --install-completion`"),
+}
+_FLAG_OF: dict[jobfile.Path, str] = {
+    ("restart",): "--max-restarts",
+    ("grace",): "--shutdown-timeout",
+    ("master_addr",): "--master-addr",
+    ("master_port",): "--master-port",
+    ("torchrun", "redirects"): "--redirects",
+    ("torchrun", "tee"): "--tee",
+    ("torchrun", "local_ranks"): "--local-ranks-filter",
+}
+
+
+@dataclass(frozen=True)
+class Translation:
+    order: Order
+    device: str  # what --nproc-per-node asks to count
+    uncounted: frozenset[str]  # the hosts that have yet to be asked how many they have
+
+
+def parser(name: str = "run", environ: Mapping[str, str] = os.environ) -> Parser:
+    flags = Parser(prog=f"orch {name}", description="The torchrun command, run by orch. With -H it runs on every host.")
+    add = flags.add_argument_group("orch's flags").add_argument
+    add("-H", "--hosts", help="a hostfile, or a list such as n1,n2 or n[1-4]:8; default: this machine")
+    add("-i", "--include", default="", help="hosts and slots to use, as in n1@n2:0,2")
+    add("-e", "--exclude", default="", help="hosts and slots to leave out")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a job key, as in grace=10s")
+    add("--report", metavar="FILE", help="write the report there when the job ends")
+    add("-d", "--detach", action="store_true", help="hand the job to the server, and print its id")
+    add("--pool", action="store_true", help="with --detach: take --nnodes nodes from the server's pool")
+    add("--slurm", action="store_true", help="take the hosts from the Slurm allocation")
+    add("--dry-run", action="store_true", help="print the plan and connect to nothing")
+    add("--json", action="store_true", help="with --dry-run: print it as a report")
+    add("--ranks", help="show the output of these ranks alone, as in 0,8-11")
+    add("--listen", metavar="HOST:PORT", help="for the dashboard; default: a free port")
+    add("-q", "--quiet", action="store_true", help="of orch's own words, show only warnings and failures")
+    theirs = flags.add_argument_group("torchrun's flags, which may be spelled with _ or given as PET_ variables")
+
+    def flag(name: str, text: str, default: str | None = None, short: str = "", switch: bool = False) -> None:
+        spellings = list(dict.fromkeys(filter(None, [short, f"--{name}", f"--{name.replace('-', '_')}"])))
+        default = environ.get(f"PET_{name.replace('-', '_').upper()}", default)
+        if switch:
+            theirs.add_argument(*spellings, action="store_true", default=default not in (None, "", "0"), help=text)
+        else:
+            theirs.add_argument(*spellings, default=default, metavar="X", help=text)
+
+    flag("nnodes", "N or MIN:MAX; with -H, the first hosts")
+    flag("nproc-per-node", "a number, gpu, auto, cpu or xpu; default: each host's slots")
+    flag("module", "run the script with python -m", short="-m", switch=True)
+    flag("no-python", "run the script itself", switch=True)
+    flag("run-path", "run the script with Python, whatever --no-python says", switch=True)
+    flag("max-restarts", "the job key restart.max", "0")
+    flag("shutdown-timeout", "the job key grace", environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT"))
+    flag("numa-binding", "node, which is the job key bind: numa")
+    flag("virtual-local-rank", "each rank sees one GPU, and has LOCAL_RANK 0", switch=True)
+    flag("role", "ROLE_NAME", "default")
+    flag("standalone", "on one node, with a free port", switch=True)
+    flag("node-rank", "without -H: this node's position", "0")
+    flag("master-addr", "default: an address of the first host that the others reach")
+    flag("master-port", "default: a free one")
+    flag("local-addr", "the master's address, if this is the first node")
+    flag("rdzv-backend", "static or c10d", "static")
+    flag("rdzv-endpoint", "with the static backend, the master's HOST:PORT", "")
+    flag("rdzv-id", "TORCHELASTIC_RUN_ID")
+    flag("log-dir", "a folder on this machine for the streams of --redirects and --tee")
+    flag("redirects", "streams to keep off the terminal: 1, 2 or 3, or as in 0:1,1:3", "0", "-r")
+    flag("tee", "streams to show all the same", "0", "-t")
+    flag("local-ranks-filter", "show the output of these local ranks alone", "")
+    flag("signals-to-handle", "TERM, INT, HUP and QUIT stop the job; USR1 and USR2 are passed on")
+    for name in ("rdzv-conf", "monitor-interval", "start-method", "exit-barrier-timeout"):
+        flag(name, _NOT_NEEDED)
+    for name, (_, instead) in _REFUSED.items():
+        flag(name, f"refused; {instead}", "")
+    flags.add_argument("script", help="all that follows it is passed to it untouched")
+    return flags
+
+
+def parse(argv: Sequence[str], name: str = "run") -> argparse.Namespace:
+    known = parser(name)
+    own, arguments = known.split(argv)
+    flags, unknown = known.parse_known_args(own)
+    if unknown:
+        known.error(f"unknown flag {quote(unknown[0].partition('=')[0])}")
+    flags.args = arguments
+    return flags
+
+
+def translate(flags: argparse.Namespace) -> Translation:
+    _check(flags)
+    least, most = _node_range(flags)
+    device = flags.nproc_per_node if flags.nproc_per_node in _DEVICES else ""
+    each = 0 if device or flags.nproc_per_node is None else _number(flags.nproc_per_node)
+    here = not (flags.hosts or flags.slurm or flags.pool)
+    alone = here and least > 1  # another launcher starts each of the other nodes
+    listed = hostlist.read(flags.hosts) if flags.hosts else Hostfile((Host("localhost", range(each or 1)),) * here)
+    bare = frozenset(["localhost"] if here else listed.bare)
+    if each:  # before the filters, so that they can name a bare host's slots
+        listed = Hostfile(tuple(replace(h, slots=range(max(each, len(h.slots)))) for h in listed.hosts))
+    pool = {"nodes": least, "slots": each} if flags.pool else {}
+    place, style = locate(Place(listed, flags.include, flags.exclude, slurm=flags.slurm, **pool))
+    origin = place.origin(flags.set)
+    keys = _keys(flags, alone, here, keep_devices=not origin.exact and not flags.pool)
+    names = {host.name for host in place.listed.hosts}
+    spec = submission.anchor(jobfile.build(keys, flags.set, {(): "orch run", **_FLAG_OF}, names), os.getcwd())
+    hosts = place.chosen
+    if flags.nnodes and not here and not flags.pool:
+        if len(hosts) < least:
+            raise InputError(f"--nnodes {flags.nnodes}: only {count(len(hosts), 'host')} can be used; ask for fewer")
+        hosts = hosts[: most + spec.restart.spares]
+    if each:
+        hosts = tuple(_with_slots(host, each, origin.exact) for host in hosts)
+    if len(hosts) > 1 and spec.master_addr in ("localhost", "127.0.0.1", "::1") and not all(h.local for h in hosts):
+        raise InputError("--master-addr: other hosts cannot reach a loopback address; leave it out")
+    notes = [] if device else list(listed.notes)
+    if least < most and not flags.pool:
+        notes.append(f"--nnodes {flags.nnodes}: the job keeps its size; no node can join later")
+    if alone:
+        position = _node_rank(flags, least)
+        hosts = tuple(replace(hosts[0], name="localhost" if n == position else f"node{n}") for n in range(least))
+        style = {"route": "here", "options": RankOptions(only_node=position)}
+    # A host's slots are its GPUs, but say nothing of its cores.
+    uncounted = frozenset(host.name for host in hosts if device == "cpu" or (device and (alone or host.name in bare)))
+    return Translation(
+        Order(spec.with_args(flags.args), hosts, None if alone else origin, notes, style), device, uncounted
+    )
+
+
+def _check(flags: argparse.Namespace) -> None:
+    for name, (harmless, instead) in _REFUSED.items():
+        if getattr(flags, name.replace("-", "_")) not in ("", harmless):
+            raise InputError(f"--{name} is not supported; {instead}")
+    if flags.numa_binding not in (None, "node"):
+        raise InputError(f"--numa-binding {quote(flags.numa_binding)} is not supported; use --numa-binding node")
+    if flags.rdzv_backend not in ("static", "c10d"):
+        raise InputError(f"--rdzv-backend {quote(flags.rdzv_backend)} is not supported; leave it out, and use -H")
+    if unknown := {name.strip() for name in (flags.signals_to_handle or "").split(",")} - _SIGNALS - {""}:
+        raise InputError(f"--signals-to-handle: {quote(min(unknown))} is not supported; send it with `orch signal`")
+    if flags.module and flags.no_python and not flags.run_path:
+        raise InputError("--module and --no-python cannot be combined; keep one")
+    if sum(map(bool, (flags.hosts, flags.slurm, flags.pool))) > 1:
+        raise InputError("-H, --slurm and --pool each say where to run; give one")
+    if flags.pool and flags.nproc_per_node in ("cpu", "xpu"):
+        raise InputError("--nproc-per-node: a pool has only slots; give a number, or gpu for all of them")
+    if flags.node_rank != "0" and (flags.hosts or flags.slurm or flags.pool):
+        raise InputError("--node-rank: orch starts every node itself, so run the command once, and leave this out")
+
+
+def _number(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or not 1 <= int(text) <= hostfile.MAX_SLOTS:
+        raise InputError(f"--nproc-per-node {quote(text)}: give 1 to {hostfile.MAX_SLOTS}, or {', '.join(_DEVICES)}")
+    return int(text)
+
+
+def _node_range(flags: argparse.Namespace) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", flags.nnodes or "1")
+    least, most = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 1 <= least <= min(most, hostfile.MAX_HOSTS):
+        raise InputError(f"--nnodes {quote(flags.nnodes)}: give 1 to {hostfile.MAX_HOSTS:,}, or a rising MIN:MAX")
+    return least, most
+
+
+def _node_rank(flags: argparse.Namespace, nodes: int) -> int:
+    if flags.rdzv_backend != "static" or flags.standalone:
+        flag = "--standalone" if flags.standalone else "--rdzv-backend c10d"
+        raise InputError(
+            f"{flag} cannot gather launchers on {nodes} nodes; run the command once with -H HOSTS, "
+            "or on each node with --node-rank and --master-addr"
+        )
+    if not re.fullmatch(r"[0-9]{1,9}", flags.node_rank) or int(flags.node_rank) >= nodes:
+        raise InputError(f"--node-rank {quote(flags.node_rank)}: give 0 to {nodes - 1}")
+    if flags.max_restarts != "0":
+        raise InputError("--max-restarts needs one launcher for all nodes; run the command once with -H HOSTS")
+    return int(flags.node_rank)
+
+
+def _with_slots(host: Host, each: int, exact: bool) -> Host:
+    if exact and len(host.slots) < each:
+        raise InputError(f"--nproc-per-node {each}: the filter leaves {host.name} {count(len(host.slots), 'slot')}")
+    return replace(host, slots=host.slots[:each] if exact else range(each))
+
+
+def _keys(flags: argparse.Namespace, alone: bool, here: bool, keep_devices: bool) -> dict[str, Any]:
+    address, port = flags.master_addr, flags.master_port
+    if flags.standalone or flags.rdzv_backend != "static":
+        address, port = flags.local_addr if here else None, None
+    elif match := re.fullmatch(r"\[?(.+?)\]?(?::([0-9]+))?", flags.rdzv_endpoint):
+        address, port = match[1], None if match[2] == "0" else match[2] or _PORT
+    # torchrun makes up an id where it chooses the port itself.
+    named = not flags.standalone and (alone or port or flags.rdzv_backend != "static")
+    settings = {
+        "role": flags.role,
+        "run_id": None if flags.standalone else flags.rdzv_id or ("none" if named and here else None),
+        "keep_devices": keep_devices,
+        "virtual_local_rank": flags.virtual_local_rank,
+        "log_dir": flags.log_dir,
+        "redirects": flags.redirects,
+        "tee": flags.tee,
+        "local_ranks": flags.local_ranks_filter.split(",") if flags.local_ranks_filter else None,
+    }
+    program = "script" if flags.run_path else "module" if flags.module else "command" if flags.no_python else "script"
+    return {
+        program: [flags.script] if program == "command" else flags.script,
+        "python": os.environ.get("PYTHON_EXEC"),
+        "master_addr": address or ("127.0.0.1" if alone else flags.local_addr if here else None),
+        "master_port": port or (_PORT if alone else None),
+        "restart": {"max": flags.max_restarts},
+        "grace": flags.shutdown_timeout,
+        "bind": "numa" if flags.numa_binding else None,
+        "torchrun": settings | ({"signals": flags.signals_to_handle} if flags.signals_to_handle else {}),
+    }
