@@ -15,6 +15,7 @@ from transformers import (
     HfArgumentParser,
     Trainer,
     TrainingArguments,
+    logging,
     set_seed,
 )
 
@@ -29,6 +30,7 @@ parser.set_defaults(output_dir="output", max_steps=60, learning_rate=1e-2, loggi
 parser.set_defaults(use_cpu=not torch.cuda.is_available(), save_strategy="no", ddp_find_unused_parameters=False)
 settings, training = parser.parse_args_into_dataclasses()
 
+logging.disable_progress_bar()  # those for loading and saving, and not the Trainer's
 set_seed(training.seed)
 if settings.model:
     model = AutoModelForCausalLM.from_pretrained(settings.model)

@@ -120,8 +120,8 @@ def test_the_trainer_example_shows_one_clean_bar(site):
     shutil.copy(REPOSITORY / "examples/trainer/train.py", site.home)
     line = "orch run -H n1,n2 --nproc-per-node 1 train.py --max_steps 60"
     assert line in (site.home / "train.py").read_text()
-    screen = Screen(site, *line.split(), columns=160, env={"HF_HUB_OFFLINE": "1"}).finish(0)
-    (bar, *others) = (line for line in screen.lines if re.search(r"\d+/60 ", line))
+    screen = Screen(site, *line.split(), columns=160, env={"OMP_NUM_THREADS": "1"}).finish(0)
+    (bar, *others) = (line for line in screen.lines if "%|" in line)
     assert not others, screen.text
     assert re.fullmatch(r"\[rank 0 n1\] 100%\|█+\| 60/60 \[[^\[\]]+\]", bar), screen.text
     losses = [float(loss) for loss in re.findall(r"(?m)^\[rank 0 n1\] \{'loss': '?([\d.]+)", screen.text)]

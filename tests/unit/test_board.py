@@ -81,6 +81,15 @@ def test_a_finished_bar_stays_above_the_lines_that_followed_it():
     assert show.lines == ["[rank 0 n1] between", "[rank 0 n1] 2/2", "[rank 0 n1] after"]
 
 
+def test_a_warning_beside_a_bar_leaves_no_piece_of_it():
+    show = Show(1)
+    bar = tqdm(total=2, file=show.file(0), mininterval=0)
+    show.write(0, "careful\n  really\n")
+    bar.update(2)
+    bar.close()
+    assert [re.sub(r"\|.*", "", line[12:]) for line in show.end()] == ["careful", "  really", "100%"]
+
+
 def test_equal_lines_fold_and_a_ranks_own_repeats_do_not():
     show = Show(16)
     for rank in range(16):

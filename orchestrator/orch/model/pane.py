@@ -17,6 +17,7 @@ _CONTROL = re.compile(
     r"(\r*\n|[\r\x08]|\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[()]?[0-Z\\^-~]?)"
 )
 _CUT_SHORT = re.compile(r"\x1b(\[[0-?]{0,60})?\Z")
+_BAR_BEFORE_TEXT = re.compile(r"\[[\d:]+(<[\d:?]+)?, [^\[\]]*(/s|s/)[^\[\]]*\] *+(?=.)")  # as tqdm's ends
 _NOT_PLAIN = re.compile(r"[\r\x08\x1b]")
 
 Line = tuple[int, str]  # its place in the order of all panes' lines, and its text
@@ -119,6 +120,9 @@ class Pane:
     def _obey(self, control: str, now: float) -> None:
         row = self._rows[self._row]
         if control.endswith("\n"):
+            if row.drawn and (bar := _BAR_BEFORE_TEXT.search(row.text[:1000])):
+                # A warning was printed beside a bar, which will draw itself again.
+                row.text, row.styles, row.drawn = row.text[bar.end() :], row.styles[bar.end() :], False
             self._down(now)
             self._column = 0
             if row.text.strip() and not row.drawn and not self._hidden:
