@@ -91,7 +91,7 @@ class Node(Channel):
 async def drive(size, trouble):
     nodes = []
 
-    async def dial(host, python):
+    async def dial(host, python, purpose):
         nodes.append(Node())
         return nodes[-1]
 

@@ -9,7 +9,13 @@ x-node: &node
   <<: *orch
   command: [agent, --server, "http://head:8470"]
   environment: {ORCH_TOKEN: "${ORCH_AGENT_TOKEN:?set ORCH_AGENT_TOKEN to a long random word}"}
-  shm_size: 2gb
+  shm_size: 8gb
+  ulimits:
+    memlock: -1  # NCCL pins its buffers
+  deploy:  # remove this on a machine without NVIDIA's GPUs and container toolkit
+    resources:
+      reservations:
+        devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
   depends_on: [head]
 
 services:

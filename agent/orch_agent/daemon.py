@@ -96,6 +96,8 @@ class Agent:
                 self._guardian.send(struct.pack("d", self._lease.end))
                 self._guardian_knows = self._lease.end
         nothing_left = self._children.collect()
+        if self._now >= self._launcher.hand_offs.next_look and not self._lease.stopping:
+            self._look_for_hand_offs()
         self._ranks.report_lingering(self._now)
         self._probe_server.answer_stacks(self._ranks.running, self._now)
         if self._lease.stopping and not self._empty:
@@ -110,6 +112,8 @@ class Agent:
         deadline = self._next_beat
         if not self._lease.expired(self._now):
             deadline = min(deadline, self._lease.end)
+        if not self._lease.stopping and self._launcher.hand_offs.is_eager(self._now):
+            deadline = min(deadline, self._launcher.hand_offs.next_look)
         if self._lease.stopping and not self._empty:
             deadline = min(deadline, self._next_round)
         if self._probe_server.busy or self._ranks.is_deciding(self._now):
@@ -195,6 +199,8 @@ class Agent:
 
     def _escalate(self, nothing_left: bool) -> None:
         unkillable: list[int] = []
+        if not self._next_round:  # before any client is told to stop
+            self._look_for_hand_offs()
         if not nothing_left:
             if self._now < self._next_round:
                 return
@@ -211,6 +217,12 @@ class Agent:
                 return
         self._ranks.close_output()
         self._state(m.Empty(sorted(unkillable), self._killed))
+
+    def _look_for_hand_offs(self) -> None:
+        self._launcher.hand_offs.look(self._ranks.running, self._now)
+        fact = m.HandedOff(self._launcher.hand_offs.programs)
+        if fact != self._facts.get((m.HandedOff, 0), m.HandedOff([])):
+            self._state(fact)
 
     def _beat(self) -> None:
         running, self._probe_server.news = self._ranks.running, False

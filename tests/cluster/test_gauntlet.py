@@ -4,24 +4,10 @@ import signal
 import pytest
 
 from lab.cluster import wait_for
-from lab.faults import FAULTS
+from lab.faults import FAULTS, judge
 from lab.server import Server
 
 NODE_FAULTS = [name for name, fault in FAULTS.items() if not fault.hits_launcher]
-
-
-def judge(site, name, report):
-    fault, cause = FAULTS[name], report["cause"]
-    assert report["exit_code"] == fault.status
-    assert (cause and cause["kind"]) == fault.kind
-    if fault.kind in ("exception", "signal"):
-        assert (cause["ranks"], cause["hosts"]) == ([3], ["n2"])
-    if fault.kind == "node_lost":
-        assert cause["hosts"] == ["n2"]
-    cut_off = name in ("partition", "node-power-off")
-    assert [node["cleanup"] for node in report["nodes"]] == ["confirmed", "unreachable" if cut_off else "confirmed"]
-    if fault.part == "checkpoint":
-        assert len(list(site.home.glob("checkpoint.*"))) == 3
 
 
 @pytest.mark.parametrize("launcher", ["asyncssh", "openssh", "deepspeed"])

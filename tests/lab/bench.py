@@ -114,7 +114,7 @@ class Bench:
         self._disk_answers.set()
         self.clock.blocked.clear()
 
-    async def dial(self, host, python):
+    async def dial(self, host, python, purpose):
         await asyncio.sleep(0.2 if self.cluster.reaches(host.name) else 3)
         if not self.cluster.reaches(host.name):
             raise DialError("no route to host")

@@ -43,3 +43,17 @@ FAULTS = {
     "node-power-off": Fault(lambda site, _: site.power_off(site.nodes[-1]), 255, "node_lost"),
     "partition": Fault(lambda site, _: site.unplug(site.nodes[-1]), 255, "node_lost"),
 }
+
+
+def judge(site, name, report):
+    fault, cause = FAULTS[name], report["cause"]
+    assert report["exit_code"] == fault.status
+    assert (cause and cause["kind"]) == fault.kind
+    if fault.kind in ("exception", "signal"):
+        assert (cause["ranks"], cause["hosts"]) == ([3], ["n2"])
+    if fault.kind == "node_lost":
+        assert cause["hosts"] == ["n2"]
+    cut_off = name in ("partition", "node-power-off")
+    assert [node["cleanup"] for node in report["nodes"]] == ["confirmed", "unreachable" if cut_off else "confirmed"]
+    if fault.part == "checkpoint":
+        assert len(list(site.home.glob("checkpoint.*"))) == 3

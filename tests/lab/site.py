@@ -151,7 +151,10 @@ class Site(Cluster):
 
     def wait_started(self, ranks=None, folder="."):
         ranks = ranks or self.world
-        assert wait_for(lambda: len(list((self.home / folder).glob("started.*"))) >= ranks, 120), "ranks did not start"
+        started = wait_for(lambda: len(list((self.home / folder).glob("started.*"))) >= ranks, 120)
+        assert started, "ranks did not start:\n" + "".join(
+            path.read_text()[-1500:] for path in self.root.glob("stderr.*")
+        )
 
     def go(self, text="", name="go"):
         self.write(f".{name}", text).rename(self.home / name)

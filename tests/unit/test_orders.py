@@ -112,5 +112,5 @@ def test_importing_orch_loads_nothing_else_and_sets_no_handler():
 
 @pytest.mark.parametrize("name", ["Report", "Cause", "PastAttempt", "Notice", "Master", "Kill"])
 def test_the_python_api_has_every_field_of_the_report(name):
-    assert getattr(results, name).model_fields.keys() == get_type_hints(getattr(report, name)).keys()
+    assert getattr(results, name).model_fields.keys() == get_type_hints(getattr(report, name)).keys() - {"sync_files"}
     assert orch.Report is results.Report

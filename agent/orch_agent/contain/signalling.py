@@ -13,7 +13,6 @@ import signal
 from . import procs
 from .procs import Process
 
-_SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "csh", "tcsh", "fish", "busybox"}
 _WRAPPERS = {"time", "timeout", "flock", "setsid", "unshare", "nsenter", "bwrap", "xargs", "strace", "perf", "script"}
 _FILTERS = {"tee", "cat", "grep", "sed", "awk", "ts"}  # they end with their input, and a rank needs them until then
 _STOPS = (signal.SIGTERM, signal.SIGINT)  # a rank's own helpers handle these, so a handler says nothing of their role
@@ -32,7 +31,7 @@ def _is_python(process: Process) -> bool:
 
 
 def _is_wrapper(process: Process, below: list[Process], probed: int, number: int) -> bool:
-    if _program(process) in _SHELLS | _WRAPPERS:
+    if _program(process) in procs.SHELLS | _WRAPPERS:
         return True
     if not number:
         return False
@@ -69,7 +68,7 @@ def principals(
 
 
 def _trapping_shells(wrappers: list[Process], number: int) -> list[Process]:
-    return [shell for shell in wrappers if _program(shell) in _SHELLS and procs.catches(shell.pid, number)]
+    return [shell for shell in wrappers if _program(shell) in procs.SHELLS and procs.catches(shell.pid, number)]
 
 
 def pass_on(table: dict[int, Process], pid: int, probed: int, number: int) -> None:

@@ -8,6 +8,7 @@ from typing import IO
 from ..contain.children import Children
 from ..observe.redaction import Redactor
 from ..protocol.messages import EnvStep, LaunchError
+from .programs import activated
 
 DEVICES = "CUDA_VISIBLE_DEVICES"
 _HIP_DEVICES = "HIP_VISIBLE_DEVICES"
@@ -22,9 +23,11 @@ _SETUP = (
 )
 
 
-def build(steps: list[EnvStep], workdir: str, children: Children) -> dict[str, str]:
-    """Apply the steps, in order, to the login's environment."""
-    env = dict(os.environ)
+def build(steps: list[EnvStep], workdir: str, children: Children) -> tuple[dict[str, str], str]:
+    """Apply the steps, in order, to the login's environment. Also returns the interpreter that setup has activated."""
+    env, python = dict(os.environ), ""
+    if home := env.pop("ORCH_RANKS_HOME", ""):  # in a container, where the user's own home is not mounted
+        env["HOME"] = home
     for kind, subject, parts in steps:
         if isinstance(subject, dict):
             env = dict(subject) if kind == "replace" else {**env, **subject} if kind == "set" else {**subject, **env}
@@ -34,8 +37,9 @@ def build(steps: list[EnvStep], workdir: str, children: Children) -> dict[str, s
             folder, path = os.path.expanduser(subject), env.get("PATH", os.defpath)
             env["PATH"] = path if folder in path.split(":") else f"{folder}:{path}"
         else:
-            env = _run_setup(subject, env, workdir, children)
-    return env
+            before, env = env, _run_setup(subject, env, workdir, children)
+            python = activated(subject, before, env, workdir) or python
+    return env, python
 
 
 def expand(parts: list[str | list[str]], env: dict[str, str]) -> str:
@@ -45,9 +49,11 @@ def expand(parts: list[str | list[str]], env: dict[str, str]) -> str:
 def _run_setup(script: str, env: dict[str, str], workdir: str, children: Children) -> dict[str, str]:
     from tempfile import TemporaryFile  # slow to import, and most jobs have no setup
 
+    from . import conda
+
     # Files, not pipes: a daemon that the script starts would hold a pipe open.
     with TemporaryFile() as source, TemporaryFile() as result, TemporaryFile() as exported, TemporaryFile() as output:
-        source.write(os.fsencode(script))
+        source.write(os.fsencode(conda.functions(script, env, workdir, children) + script))
         source.seek(0)
         files = {"script": source.fileno(), "result": result.fileno(), "exported": exported.fileno()}
         argv = ["bash", "--norc", "-c", _SETUP.format(**files), "setup"]

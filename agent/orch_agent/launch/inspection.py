@@ -10,7 +10,8 @@ from tempfile import TemporaryFile
 from ..contain.children import Children
 from ..protocol.messages import Facts
 from .environment import DEVICES
-from .prepare import Ready, which
+from .prepare import Ready
+from .programs import which
 
 # Package metadata, because importing torch takes seconds and may claim a GPU.
 _VERSIONS = """
@@ -60,6 +61,7 @@ def inspect(ready: Ready, children: Children, count: str) -> Facts:
     run = partial(ask, ready, children)
     facts: Facts = {"disk": _free(ready.workdir), "shm": _free("/dev/shm"), "devices": ready.env.get(DEVICES)}
     if ready.python:
+        facts["interpreter"] = ready.python
         worked, text = run(ready.python, "-c", _VERSIONS)
         try:
             facts["versions"] = json.loads(text.splitlines()[-1] if worked else "")

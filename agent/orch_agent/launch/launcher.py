@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..contain import ownership, procs
 from ..contain.children import Children
+from ..contain.handoffs import HandOffs
 from ..loop import Loop
 from ..observe import aborts, usage
 from ..observe.probeserver import ProbeServer
@@ -31,11 +32,11 @@ from ..protocol.messages import (
     Started,
     SyncFile,
 )
-from . import environment, network, prepare, spawn
+from . import environment, network, prepare, programs, spawn
 
 if TYPE_CHECKING:
+    from ..folders.receiver import Receiver
     from .numa import Home
-    from .sync import Receiver
 
 _DELAY = 3.0  # seconds at one stage of preparing, after which the coordinator is told which
 
@@ -52,6 +53,7 @@ class Launcher:
         state: Callable[[Message], None],
     ) -> None:
         self.usage = usage.UsageMeter()
+        self.hand_offs = HandOffs()
         self._loop = loop
         self._children = children
         self._ranks = ranks
@@ -118,19 +120,20 @@ class Launcher:
         self._loop.in_thread(run, stay)
 
     def _prepare(self, order: Prepare) -> Prepared:
-        workdir = order.workdir
+        workdir, warning = order.workdir, ""
         if order.sync:
-            from .sync import Receiver
+            from ..folders.receiver import Receiver
 
             self._enter("sync")
             self._receiver = Receiver(self._children, lambda want: self._loop.call(lambda: self._state(want)))
-            workdir = self._receiver.unpack(order.sync["job"], [SyncFile(*entry) for entry in order.sync["files"]])
+            files = [SyncFile(*entry) for entry in order.sync["files"]]
+            workdir, warning = self._receiver.unpack(order.sync["job"], order.sync["folder"], files)
         self._ready = prepare.prepare(order, workdir, self._children, self._enter)
         if order.listen < 0:
-            return Prepared(self._ready.workdir, [], 0, "")
+            return Prepared(self._ready.workdir, [], 0, "", warning)
         port = self._port = network.MasterPort(order.listen, order.preferred_port)
         self._loop.call(lambda: port.serve(self._loop))
-        return Prepared(self._ready.workdir, network.candidates(), port.number, port.word)
+        return Prepared(self._ready.workdir, network.candidates(), port.number, port.word, warning)
 
     def _inspect(self, order: Inspect) -> Inspected:
         from .inspection import inspect
@@ -155,17 +158,20 @@ class Launcher:
             homes, unbound = numa.homes(ready, len(order.ranks), self._children)
         for spawned in spawn.start_ranks(order, ready, probe, self._children, homes):
             pids.append(spawned.pid)
-            self._loop.call(partial(self._adopt, spawned))
+            self._loop.call(
+                partial(self._adopt, spawned, ready.argv + order.ranks[len(pids) - 1].arguments, ready.python)
+            )
         self._watch_gpus(ready)
         procs.trim_memory()
         return Started(pids, order.master, int(order.ranks[0].variables["MASTER_PORT"]), unbound)
 
-    def _adopt(self, spawned: Spawned) -> None:
+    def _adopt(self, spawned: Spawned, argv: list[str], python: str) -> None:
+        self.hand_offs.started(spawned.rank, argv, argv[0] != python, time.monotonic())
         self._ranks.add(spawned)
         self._children.watch(spawned.pid, partial(self._ranks.exited, spawned.rank))
 
     def _watch_gpus(self, ready: prepare.Ready) -> None:
-        program = prepare.which("nvidia-smi", ready.env, "/")
+        program = programs.which("nvidia-smi", ready.env, "/")
         if not program:
             return
         self.usage.devices = ready.env.get(environment.DEVICES, "").split(",")

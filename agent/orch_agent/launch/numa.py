@@ -10,7 +10,8 @@ from ..contain import procs
 from ..contain.children import Children
 from .environment import DEVICES
 from .inspection import ask
-from .prepare import Ready, which
+from .prepare import Ready
+from .programs import which
 
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}  # libc has no wrapper for it
 _PREFERRED = 1  # and not "bind", under which a full node would bring the OOM killer while others have room

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..contain.children import Children
 from ..protocol.messages import LaunchError, Prepare, Stage
 from . import environment
+from .programs import nearest, which
 
 
 class Ready(NamedTuple):
@@ -26,45 +27,26 @@ def prepare(order: Prepare, workdir: str, children: Children, enter: Callable[[S
             "folder", f"the folder {workdir} is missing or closed; create it, set workdir, or use sync: true"
         )
     enter("setup", "")
-    env = environment.build(order.steps, workdir, children)
+    env, activated = environment.build(order.steps, workdir, children)
+    wanted = order.python
+    if order.setup_decides and activated:
+        # conda takes the place of the environment that it leaves, which may be behind the submitter's folder.
+        wanted, env["PATH"] = activated, ":".join(dict.fromkeys([os.path.dirname(activated), *os.get_exec_path(env)]))
+    wanted = wanted or ("python" if which("python", env, workdir) else "python3")
     env["PWD"] = workdir
     environment.choose_devices(env, order.slots, order.devices)
-    enter("program", order.python if order.needs_python else order.argv[0])
-    python = which(order.python, env, workdir)
+    enter("program", wanted if order.needs_python else order.argv[0])
+    python = which(wanted, env, workdir)
     argv = list(order.argv)
     if order.needs_python and not python:
-        raise LaunchError("interpreter", f"the interpreter {order.python} is missing; install it, or set python")
+        raise LaunchError("interpreter", f"the interpreter {wanted} is missing; install it, or set python")
     if order.script and not os.path.exists(os.path.join(workdir, os.path.expanduser(order.script))):
         path = os.path.join(workdir, os.path.expanduser(order.script))
-        fix = _nearest(order.script, path) or "copy it there, or use sync: true"
+        fix = nearest(order.script, path) or "copy it there, or use sync: true"
         raise LaunchError("script", f"the script {path} is missing; {fix}")
     if order.needs_python:
         argv = [python, *(os.path.expanduser(word) if word == order.script else word for word in argv)]
     elif not which(argv[0], env, workdir):
-        fix = _nearest(argv[0], os.path.join(workdir, argv[0])) or "check its path and mode"
+        fix = nearest(argv[0], os.path.join(workdir, argv[0])) or "check its path and mode"
         raise LaunchError("script", f"the command {argv[0]} is missing or not executable; {fix}")
     return Ready(workdir, python, argv, env)
-
-
-def _nearest(typed: str, path: str) -> str:
-    """A question about the file that may have been meant. One name of the path may be wrong."""
-    from difflib import get_close_matches
-
-    missing, rest = os.path.normpath(path), ""
-    while not os.path.isdir(folder := os.path.dirname(missing)):
-        missing, rest = folder, f"/{os.path.basename(missing)}{rest}"
-    name = os.path.basename(missing)
-    others = os.listdir(folder)[:10_000] if os.access(folder, os.R_OK) else []
-    for other in get_close_matches(name, others, 10):
-        if other != name and os.path.isfile(f"{folder}/{other}{rest}"):
-            return f"did you mean {typed.removesuffix(name + rest)}{other}{rest}?"
-    return ""
-
-
-def which(program: str, env: dict[str, str], workdir: str) -> str:
-    program = os.path.expanduser(program)
-    for folder in [""] if "/" in program else env.get("PATH", os.defpath).split(":"):
-        path = os.path.join(workdir, folder, program)
-        if os.path.isfile(path) and os.access(path, os.X_OK):
-            return path
-    return ""

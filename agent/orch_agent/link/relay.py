@@ -7,24 +7,25 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Callable
 
 from ..contain import ownership, procs, reaper
 from ..contain.resume import TURN, ResumeTimer
 from ..protocol import wire
-from ..protocol.messages import AGENT_CLOSED, VERSION, Attach, Clean, Gone, Message, Refused
+from ..protocol.messages import AGENT_CLOSED, VERSION, Attach, Clean, Gone, ListFiles, ListFolders, Message, Refused
 
 Guardian = Callable[[Attach, socket.socket], None]
 
 _CHUNK = 256 << 10
+_ERRAND_SILENCE = 600
 _LAST_WORDS = 2.0  # seconds for the agent's final bytes to leave through a connection that may be dead
 
 
 def main(load_guardian: Callable[[], Guardian]) -> int:
     """The guardian is loaded only when needed, so that a link which re-attaches does not load the whole agent."""
-    prefix = _read_exactly(wire.PREFIX.size)
-    frame = prefix + _read_exactly(sum(wire.PREFIX.unpack(prefix)))
+    frame = _read_frame()
     signal.alarm(0)  # the first stage set it
     resume_timer = ResumeTimer()
     resume_timer.set()
@@ -32,6 +33,8 @@ def main(load_guardian: Callable[[], Guardian]) -> int:
     (first,) = wire.Decoder().feed(frame)
     if isinstance(first, Clean):
         return _answer(reaper.clean(first.dry_run, first.tags))
+    if isinstance(first, (ListFiles, ListFolders)):
+        return _run_errand(first)
     if not isinstance(first, Attach) or first.version != VERSION:
         return _answer(Refused(f"the node speaks protocol {VERSION}"))
     # Slurm signals every process of a step. The link has to carry the stop that follows.
@@ -57,6 +60,22 @@ def main(load_guardian: Callable[[], Guardian]) -> int:
     return AGENT_CLOSED if agent_closed else 0
 
 
+def _run_errand(first: ListFiles | ListFolders) -> int:
+    from ..folders import errands
+
+    def orders() -> Iterator[Message]:
+        while True:
+            signal.alarm(_ERRAND_SILENCE)  # behind a cut cable, neither the next order nor the end may ever come
+            yield from wire.Decoder().feed(_read_frame())
+
+    with suppress(BrokenPipeError):
+        if isinstance(first, ListFiles):
+            errands.serve_files(first, orders(), _answer)
+        else:
+            errands.serve_folders(first, _answer)
+    return 0
+
+
 def _dismiss_resumer() -> None:
     """End the subshell that stood in for the resume timer."""
     resumer = int(os.environ.pop("ORCH_RESUMER"))
@@ -77,6 +96,11 @@ def _reap_briefly(child: int) -> bool:
                 return False
             time.sleep(0.002)
     return True
+
+
+def _read_frame() -> bytes:
+    prefix = _read_exactly(wire.PREFIX.size)
+    return prefix + _read_exactly(sum(wire.PREFIX.unpack(prefix)))
 
 
 def _read_exactly(size: int) -> bytes:

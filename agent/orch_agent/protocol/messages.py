@@ -30,7 +30,7 @@ GUARDIAN_SLACK = 1.0  # how far an agent may overrun its lease and grace before 
 
 
 Contact = Literal["", "silent", "closed", "expired"]  # how the two ends lost touch, if that is what happened
-Stage = Literal["sync", "folder", "setup", "program"]
+Stage = Literal["image", "sync", "folder", "setup", "program"]
 # A debugger waits at its "prompt", is "busy" with a command, or lets the script run: for a "step", or for good.
 DebugState = Literal["prompt", "busy", "step", "resumed"]
 
@@ -52,6 +52,7 @@ class SyncFile(NamedTuple):
 class Sync(TypedDict, total=False):
     job: str
     files: list[SyncFile]
+    folder: str  # a lasting one; empty for one of the job's own
 
 
 class Piece(NamedTuple):
@@ -64,6 +65,14 @@ class RankOrder(NamedTuple):
     rank: int
     arguments: list[str]  # after Prepare.argv
     variables: dict[str, str]
+
+
+class Folder(NamedTuple):
+    path: str
+    job: str  # that was last sent there
+    size: int
+    idle: float  # seconds since anything in it was written
+    state: Literal["kept", "in use", "removed", "not removable"]
 
 
 class Usage(TypedDict, total=False):
@@ -82,6 +91,7 @@ class Facts(TypedDict, total=False):
     gpus: str  # this and the next two are nvidia-smi's output
     gpu_error: str
     gpu_processes: str
+    interpreter: str
     count: int  # if Inspect asked for one
 
 
@@ -111,6 +121,28 @@ class Clean(NamedTuple):
     tags: list[int] = []  # only these attempts, if any are given
 
 
+class ListFiles(NamedTuple):
+    """The first frame of a link that only reads a synced folder. Any number of ReadFile may follow."""
+
+    job: str
+    folder: str  # as in Sync
+    paths: list[str]  # or patterns; none for all that was not shipped
+
+
+class ReadFile(NamedTuple):
+    path: str
+    offset: int
+    length: int
+
+
+class ListFolders(NamedTuple):
+    """The first frame of a link that only looks after synced folders."""
+
+    remove: list[str] = []  # job ids, or the paths of lasting folders
+    older_than: float = -1  # also remove the jobs' own folders that nothing has written to for so many seconds
+    dry_run: bool = False
+
+
 class Lease(NamedTuple):
     echo: float  # the agent's own clock from a Beat, or negative for "now"
     seconds: float
@@ -118,7 +150,7 @@ class Lease(NamedTuple):
 
 class Prepare(NamedTuple):
     workdir: str
-    python: str
+    python: str  # empty for the one on PATH
     argv: list[str]  # without the interpreter, if `needs_python`
     needs_python: bool
     script: str
@@ -128,6 +160,7 @@ class Prepare(NamedTuple):
     listen: int  # on the master, its port or 0 for any; -1 elsewhere
     sync: Sync  # empty without `sync: true`
     preferred_port: int = 0
+    setup_decides: bool = False  # an environment that setup activates has a better claim than `python`
 
 
 class Reach(NamedTuple):
@@ -226,6 +259,18 @@ class Cleaned(NamedTuple):
     live_jobs: int
 
 
+class Files(NamedTuple):
+    """A part of the answer to ListFiles."""
+
+    files: list[SyncFile]
+    last: bool = False
+    problem: str = ""
+
+
+class Folders(NamedTuple):
+    folders: list[Folder]
+
+
 class Beat(NamedTuple):
     clock: float
     wall: float
@@ -250,6 +295,7 @@ class Prepared(NamedTuple):
     addresses: list[str]
     port: int
     word: str
+    warning: str = ""
 
 
 class LaunchFailed(NamedTuple):
@@ -296,6 +342,12 @@ class Stopping(NamedTuple):
     signal: int = 0
     contact: Contact = ""
     traceback: str = ""  # of a fault in the agent itself
+
+
+class HandedOff(NamedTuple):
+    """The programs through which ranks have work done where the agent cannot end it. It replaces any earlier one."""
+
+    programs: list[str]
 
 
 class Empty(NamedTuple):
@@ -360,7 +412,7 @@ Message = Union[
     Attach, Clean, Lease, Prepare, Reach, Start, Stop, Kill, Signal, Credit, AskStacks, AskArrivals, Inspect, Blobs,
     Release, Hello, Refused, Gone, Cleaned, Beat, Prepared, LaunchFailed, Reached, Started, Outcome, Stopping, Empty,
     Output, Drained, Snapshot, Stacks, Arrivals, Want, Inspected, AskTrace, ProbeFailed, Preparing,
-    Debugging, DebugLine,
+    Debugging, DebugLine, HandedOff, ListFiles, ReadFile, Files, ListFolders, Folders,
 ]  # fmt: skip
 
 NEEDS: dict[type, str] = {AskTrace: TRACE}

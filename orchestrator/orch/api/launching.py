@@ -80,4 +80,5 @@ def _order(place: Place, job: JobKeys, overrides: Sequence[str], args: Sequence[
         raise InputError("job: give a job file's path, or a dict of text, numbers, paths, lists and dicts") from None
     order = for_job(place, keys, overrides, [str(word) for word in args])
     # A notebook's kernel is seldom the `python` on its PATH.
-    return replace(order, spec=order.spec.model_copy(update={"python": order.spec.python or sys.executable}))
+    path = [os.path.dirname(sys.executable), *os.get_exec_path()]
+    return replace(order, environ={**os.environ, "PATH": ":".join(dict.fromkeys(path))})

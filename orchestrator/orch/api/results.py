@@ -34,6 +34,7 @@ class Node(_Result):
     slots: list[int]
     workdir: str
     states: list[RankState]
+    handed_to: list[str] = []
 
 
 class PastAttempt(_Result):
@@ -79,6 +80,7 @@ class Report(_Result):
     warnings: list[Notice]
     detached: bool
     coordinator: str
+    synced: bool = False
 
 
 class StackGroup(_Result):

@@ -31,6 +31,7 @@ Job = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Hostfile = Annotated[str, Argument(help="A file of `host slots=N` lines, or a list such as n[1-4]:8.")]
+JobFile = Annotated[str | None, Argument(metavar="[JOB.yaml]", help="For its settings, such as ssh and container.")]
 Include = Annotated[str, Option("--include", "-i", help="Hosts and slots to use, as in n1@n2:0,2.")]
 Exclude = Annotated[str, Option("--exclude", "-e", help="Hosts and slots to leave out.")]
 Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a job key, as in restart.max=3.")]
@@ -213,6 +214,38 @@ def wait(job: Jobs = None, as_json: Json = False) -> None:
 
 
 @app.command()
+def fetch(
+    job: Job = None,
+    paths: Annotated[list[str] | None, Argument(help="Inside the job's folder. Default: all that it wrote.")] = None,
+    to: Annotated[str | None, Option(metavar="DIR", help="Default: orch-JOB_ID.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace local files that differ.")] = False,
+) -> None:
+    """Bring what a synced job wrote from its nodes. It goes on where an earlier fetch stopped."""
+    from . import files
+
+    raise SystemExit(files.fetch(job, paths or [], to, force))
+
+
+@app.command()
+def folders(
+    hostfile: Hostfile,
+    job: JobFile = None,
+    remove: Annotated[list[str] | None, Option(metavar="JOB|PATH", help="A whole job id, or a sync_dir.")] = None,
+    remove_older_than: Annotated[
+        str | None, Option(metavar="DURATION", help="Remove the jobs' own folders that were not written for this long.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """List the folders of synced jobs on the nodes, or remove some. One that is in use always stays."""
+    from . import cluster, files
+
+    launch = cluster.load(hostfile, job, overrides)
+    raise SystemExit(files.folders(launch, remove or [], remove_older_than, dry_run, as_json))
+
+
+@app.command()
 def prune(
     older_than: Annotated[str, Option(metavar="DURATION", help="Only jobs that ended this long ago.")] = "30d",
     keep: Annotated[int, Option(min=0, help="Keep this many of the newest in any case.")] = 0,
@@ -227,7 +260,7 @@ def prune(
 @app.command()
 def check(
     hostfile: Hostfile,
-    job: Annotated[str | None, Argument(metavar="[JOB.yaml]")] = None,
+    job: JobFile = None,
     all_reduce: Annotated[bool, Option("--all-reduce", help="Also run a real all-reduce across all ranks.")] = False,
     include: Include = "",
     exclude: Exclude = "",
@@ -243,13 +276,14 @@ def check(
 @app.command()
 def clean(
     hostfile: Hostfile,
+    job: JobFile = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be ended.")] = False,
     overrides: Set = None,
 ) -> None:
     """End what your dead jobs left behind, and nothing else."""
     from . import cluster
 
-    raise SystemExit(cluster.clean(cluster.load(hostfile, None, overrides), dry_run))
+    raise SystemExit(cluster.clean(cluster.load(hostfile, job, overrides), dry_run))
 
 
 @app.command()

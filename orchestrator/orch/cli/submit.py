@@ -9,14 +9,16 @@ import shlex
 import socket
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from stat import S_ISDIR
 from typing import TYPE_CHECKING
 
 from orch.inputs import hostlist
 from orch.inputs.hostfile import Hostfile
-from orch.model.text import InputError, count, fold_hosts, fold_numbers, name_ranks, printable
+from orch.model.text import InputError, count, fold_hosts, fold_numbers, name_ranks, printable, size
 from orch.transport.headstart import HeadStart
 
 from .manner import Manner
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from orch.inputs.order import Order
     from orch.model.launch import Launch
 
+_MOST_LISTED = 40
 _NO_PLUGINS = "PYDANTIC_DISABLE_PLUGINS"
 
 
@@ -138,6 +141,11 @@ def show_plan(launch: "Launch", notes: list[str], as_json: bool, report_path: st
     launch, held = restart.avoid_bad_nodes(launch, store.disk.call(store.home.marks))
     _tell(notes + held)
     plan = report.planned(Job(launch), report.Record(time.time(), coordinator=socket.gethostname()))
+    if launch.spec.sync:
+        from orch.store.snapshot import scan
+
+        found = ((name, status) for name, status in scan(launch.spec, store.home.path) if not S_ISDIR(status.st_mode))
+        plan["sync_files"] = {printable(name): status.st_size for name, status in found}
     destination.write(plan)
     if as_json:
         print(json.dumps(plan, indent=2))
@@ -153,10 +161,24 @@ def show_plan(launch: "Launch", notes: list[str], as_json: bool, report_path: st
         for name, source in node["env"].items():
             by_source.setdefault(source, []).append(name)
         block = [f"  folder  {node['workdir']}", f"  argv    {shlex.join(node['argv'])}"]
+        if container := launch.spec.container_of(node["host"]):
+            block.insert(0, f"  inside  {container.engine} {container.name or container.image}")
         block += [f"  from {source}: {' '.join(names)}" for source, names in by_source.items()]
         alike.setdefault("\n".join(block), []).append(node["host"])
     lines += [f"on {fold_hosts(names)}:\n{block}" for block, names in alike.items()]
-    print(printable("\n".join(lines)))
+    print(printable("\n".join([*lines, *_sync_lines(launch.spec.workdir, plan.get("sync_files"))])))
+
+
+def _sync_lines(source: str, files: dict[str, int] | None) -> list[str]:
+    if files is None:
+        return []
+    shown = Counter[str]()
+    for name, amount in files.items():
+        top, slash, _ = name.partition("/")
+        shown[name if len(files) <= _MOST_LISTED else top + slash] += amount
+    lines = [f"sends {count(len(files), 'file')} ({size(shown.total())}) from {source} to that folder:"]
+    lines += [f"  {size(amount):>8}  {name}" for name, amount in sorted(shown.most_common(_MOST_LISTED))]
+    return lines + ["  --json lists every file"] * (len(files) > _MOST_LISTED)
 
 
 def _tell(notes: list[str]) -> None:

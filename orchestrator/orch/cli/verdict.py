@@ -9,7 +9,7 @@ RED, GREEN, YELLOW, DIM, PLAIN = 31, 32, 33, 2, 0
 COLOURS = {"succeeded": GREEN, "failed": RED, "cancelled": YELLOW, "unknown": YELLOW, "stopping": YELLOW}
 
 Line = tuple[str, int]
-_ROUTINE = ("starting", "running", "signal", "unmonitored")
+_ROUTINE = ("starting", "pull", "running", "signal", "unmonitored")
 _SUMMED_UP = ("clean", "succeeded", "failed", "cancelled")
 
 
@@ -49,7 +49,17 @@ def lines(report: Report) -> list[Line]:
         found.append((f"  cause: {cause['message']}", COLOURS.get(state, PLAIN)))
         found += [(f"    {line}".rstrip(), PLAIN) for line in cause["detail"].splitlines()]
         found += [(f"  next: {cause['next_step']}", PLAIN)] if cause["next_step"] else []
-    return found + _cleanup(report)
+    return found + _cleanup(report) + _files(report)
+
+
+def _files(report: Report) -> list[Line]:
+    if not (report.get("synced") and report["master"] and report["exit_code"] is not None):
+        return []
+    hosts: dict[str, list[str]] = {}
+    for node in report["nodes"]:
+        hosts.setdefault(node["workdir"], []).append(node["host"])
+    places = "; ".join(f"{folder} on {fold_hosts(names)}" for folder, names in list(hosts.items())[:4] if folder)
+    return [(f"  its files are in {places}; `orch fetch {report['id']}` brings them here", PLAIN)] if places else []
 
 
 def _cleanup(report: Report) -> list[Line]:
@@ -62,6 +72,11 @@ def _cleanup(report: Report) -> list[Line]:
     if hosts("unreachable"):
         fate = "ranks there stop by themselves when their lease ends" if report.get("master") else "no rank ran there"
         found.append((f"  clean-up not confirmed on {hosts('unreachable')} (unreachable): {fate}", YELLOW))
+    if programs := sorted({program for node in report["nodes"] for program in node.get("handed_to", [])}):
+        where = fold_hosts(node["host"] for node in report["nodes"] if node.get("handed_to"))
+        story = f"ranks handed their work to {' and '.join(programs)}, where orch cannot end it, so it may still run"
+        fix = "For a container use the job key `container:`, and otherwise let orch start the program itself"
+        found += [(f"  clean-up not confirmed on {where}: {story}. {fix}", YELLOW)] * (report["exit_code"] is not None)
     for node in report["nodes"]:
         if node["cleanup"] == "unkillable":
             pids = f"{count(len(node['pids']), 'unkillable pid')} ({', '.join(map(str, node['pids'][:20]))})"

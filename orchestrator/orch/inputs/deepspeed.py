@@ -148,6 +148,8 @@ def translate(
     spec = submission.anchor(jobfile.build(job, overrides, {(): "orch deepspeed"}), os.getcwd())
     # Past validation, which would refuse bytes that are not UTF-8; and the script stays as it was typed.
     spec = spec.model_copy(update={"args": flags.user_args, "script": job.get("script")})
+    if spec.container and spec.python == job["python"]:
+        spec = spec.model_copy(update={"python": None})  # this machine's is not in there
     logs = flags.enable_each_rank_log
     options = RankOptions(
         local_rank_argument=not flags.no_local_rank,

@@ -43,13 +43,14 @@ class Order:
     origin: Origin | None
     notes: list[str] = field(default_factory=list)
     style: Mapping[str, Any] = field(default_factory=dict)  # more fields of its Launch
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
 
     def resolve(self, attached: bool = True) -> tuple[Launch, list[str]]:
         """With the notes for the user. A job for a pool gets stand-ins for its hosts."""
         hosts = self.hosts or [
             Host(f"node{n}", [0]) for n in range(min(self.origin.nodes, 10_000) if self.origin else 0)
         ]
-        launch = submission.resolve(self.spec, hosts, os.environ, attached=attached, origin=self.origin, **self.style)
+        launch = submission.resolve(self.spec, hosts, self.environ, attached=attached, origin=self.origin, **self.style)
         return launch, self.notes + submission.left_behind(launch)
 
     def for_server(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -60,7 +61,7 @@ class Order:
             "job": self.spec.model_dump(exclude_unset=True),
             "folder": os.path.expanduser(self.spec.workdir),  # which a relative script is relative to by now
             # JSON cannot carry a variable that is not UTF-8.
-            "environ": {name: value for name, value in os.environ.items() if not UNDECODED.search(name + value)},
+            "environ": {name: value for name, value in self.environ.items() if not UNDECODED.search(name + value)},
         }
         if self.origin.nodes:
             body |= {"nodes": self.origin.nodes} | ({"slots": self.origin.slots} if self.origin.slots else {})

@@ -19,6 +19,7 @@ from .files import read_text
 
 FORWARDED = ("MLFLOW*", "PYTHON*", "MV2*", "UCX*", "NCCL*", "TORCH_NCCL*", "TORCH_FR_*", "GLOO*")
 _NEVER_FORWARDED = ("*_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ORCH_TOKEN", "ORCH_*_TOKEN")
+_PULL = 3600.0  # a training image has tens of gigabytes
 _OFTEN_NEEDED = (
     "HF_*", "HUGGING_FACE_*", "HUGGINGFACE_*", "TRANSFORMERS_*", "TOKENIZERS_*", "WANDB_*", "COMET_*", "NEPTUNE_*",
     "CLEARML_*", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE", "TORCH_HOME",
@@ -38,10 +39,18 @@ def anchor(spec: JobSpec, folder: str) -> JobSpec:
         return path if path.startswith("~") else os.path.normpath(os.path.join(folder, path))
 
     def located(section: Any) -> dict[str, Any]:
-        changes = {"workdir": absolute(section.workdir)} if section.workdir else {}
+        changes: dict[str, Any] = {"workdir": absolute(section.workdir)} if section.workdir else {}
+        container = section.container
+        if container and container.engine == "apptainer" and container.image and ":" not in container.image:
+            changes["container"] = container.model_copy(update={"image": absolute(container.image)})
         return changes | ({"python": absolute(section.python)} if "/" in (section.python or "") else {})
 
     changes = located(spec)
+    if (spec.sync_dir or spec.sync_include) and "sync" not in spec.model_fields_set:
+        spec = spec.model_copy(update={"sync": True})
+    containers = filter(None, (spec.container, *(own.container for own in spec.hosts.values())))
+    if any(container.image for container in containers) and "start_timeout" not in spec.model_fields_set:
+        changes["start_timeout"] = _PULL
     as_typed = spec.torchrun and not spec.sync and changes["workdir"] == folder  # scripts can see it in sys.argv
     if spec.torchrun and spec.torchrun.log_dir:
         log_dir = os.path.expanduser(absolute(spec.torchrun.log_dir))
@@ -88,7 +97,8 @@ def resolve(spec: JobSpec, chosen: Sequence[Host], environ: Mapping[str, str], *
 def left_behind(launch: Launch, flag: str = "--set") -> list[str]:
     """A note of the variables that scripts often need, and that only this machine has."""
     spec, pooled = launch.spec, launch.origin and launch.origin.nodes
-    if launch.route != "login" or (all(host.local for host in launch.hosts) and not pooled):
+    inherited = launch.route != "login" or (all(host.local for host in launch.hosts) and not pooled)
+    if inherited and not spec.container:
         return []
     sent = {*launch.forwarded, *spec.env, *(entry.name for entry in launch.env_files)}
     sent.update(re.findall(r"\w+", spec.setup or ""), *(own.env for own in spec.hosts.values()))

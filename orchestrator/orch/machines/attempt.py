@@ -29,6 +29,7 @@ from .ledger import Ledger
 _PATHS = ("script", "folder", "interpreter")
 _STUCK_AT: dict[m.Stage | None, str] = {
     None: "check setup and shared filesystems",
+    "image": "its image is being pulled: {}",
     "sync": "the snapshot is still being copied; check the link and the node's disk",
     "folder": "the folder {} does not answer; check its filesystem",
     "setup": "setup is still running; check it",
@@ -58,6 +59,7 @@ class Node:
     contact: m.Contact = ""  # how touch with it was lost
     cleanup: Cleanup | None = None
     unkillable: list[int] = field(default_factory=list)
+    handed_to: list[str] = field(default_factory=list)
     killed: bool = False  # the stop signal was not enough
     lease_end: float | None = None
 
@@ -224,9 +226,13 @@ class AttemptMachine:
         node = self.nodes[index]
         if isinstance(fact, m.Preparing) and self.phase == Phase.PREPARE and not node.workdir:
             if fact.subject and fact != node.preparing:
-                self._out.append(Note("waiting", stuck_at(fact), node.placement.host.name))
+                self._out.append(
+                    Note("pull" if fact.stage == "image" else "waiting", stuck_at(fact), node.placement.host.name)
+                )
             node.preparing = fact
         elif isinstance(fact, m.Prepared):
+            if fact.warning and not node.workdir:
+                self._out.append(Warn("sync", f"{node.placement.host.name}: {fact.warning}"))
             node.workdir = fact.workdir
             if self.phase == Phase.PREPARE:
                 self._offer = fact if node.placement.index == 0 else self._offer
@@ -247,6 +253,8 @@ class AttemptMachine:
             self._not_prepared(index, fact.message, now)
         elif isinstance(fact, m.Outcome) and fact.rank in node.placement.ranks and self.master:
             self._rank_ended(fact, now)
+        elif isinstance(fact, m.HandedOff) and node.cleanup in (None, "unreachable"):
+            node.handed_to = fact.programs
         elif isinstance(fact, m.Stopping):
             self._lose(index, replace(self._loss(index, fact.reason, fact.contact), signal=fact.signal), now)
         elif isinstance(fact, m.Empty | m.Gone) and node.cleanup in (None, "unreachable"):
@@ -256,11 +264,13 @@ class AttemptMachine:
             elif self.phase < Phase.STOP and not node.lost:
                 loss = self._loss(index, "a server stopped it, and died before it could record why")
                 self._blame_node(index, replace(loss, before_stop=False), now)
-            node.cleanup, node.unkillable = "unkillable" if fact.unkillable else "confirmed", fact.unkillable
+            node.cleanup = "unkillable" if fact.unkillable else "unconfirmed" if node.handed_to else "confirmed"
+            node.unkillable = fact.unkillable
             node.killed = isinstance(fact, m.Empty) and fact.killed
             if self.phase == Phase.STOP:
                 self._awaited.discard(index)
             said = f"KILL could not end pids {fact.unkillable}" if fact.unkillable else "nothing is left running"
+            said += f", apart from any work of {' or '.join(node.handed_to)}" * (node.cleanup == "unconfirmed")
             self._out.append(Note("unkillable" if fact.unkillable else "clean", said, node.placement.host.name))
 
     def _not_prepared(self, index: int, reason: str, now: float) -> None:

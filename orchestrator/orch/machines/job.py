@@ -226,7 +226,8 @@ class Job:
             lost = set()
         stuck = {name for name, node in nodes.items() if node.unkillable}
         witness = attempt.has_witness
-        decision = restart.decide(policy, history, attempt.plan.hosts, self.spares, lost, stuck)
+        handed_to = sorted({program for node in attempt.nodes for program in node.handed_to})
+        decision = restart.decide(policy, history, attempt.plan.hosts, self.spares, lost, stuck, handed_to)
         self._out += (BadNode(name, "it stopped answering", "unreachable") for name in sorted(silent) if witness)
         self._out += (BadNode(name, "KILL could not end its processes", "unkillable") for name in sorted(stuck))
         if (offender := restart.repeat_offender(history)) in decision.replaced.keys() - silent - stuck:
@@ -235,6 +236,9 @@ class Job:
             self._finish(replace(cause, next_step=f"{decision.reason} {cause.next_step}".strip()))
             return
         self._next = past, decision, now + policy.backoff
+        if not self._cancel and handed_to:
+            doubt = f"clean-up is not confirmed for work that ranks handed to {' and '.join(handed_to)}"
+            self._out.append(Warn("handoff", f"{doubt}, so the next attempt may start beside it; see `container:`"))
         if not self._cancel:
             swaps = "".join(f", with {new} in place of {old}" for old, new in decision.replaced.items())
             wait = duration(max(self.deadline - now, 0))

@@ -50,6 +50,7 @@ def build(job: Job, record: Record) -> Report:
                 "ranks": list(node.placement.ranks),
                 "cleanup": node.cleanup,
                 "pids": node.unkillable,
+                "handed_to": node.handed_to,
                 "slots": list(node.placement.host.slots),
                 "workdir": printable(node.workdir),
                 "states": [_rank_state(job, node, attempt.outcomes.get(r), r in blamed) for r in node.placement.ranks],
@@ -68,6 +69,7 @@ def build(job: Job, record: Record) -> Report:
         "ended": record.ended,
         "warnings": list(record.warnings),
         "coordinator": record.coordinator,
+        "synced": job.launch.spec.sync,
     }
 
 
@@ -93,10 +95,11 @@ def planned(job: Job, record: Record) -> Report:
     for entry, placement in zip(report["nodes"], plan.placements, strict=True):
         order = plan.prepare(placement)
         _, arguments, variables = plan.start(placement, "", 0).ranks[0]
-        program = [order.python, *order.argv] if order.needs_python else order.argv
+        program = [order.python or "python", *order.argv] if order.needs_python else order.argv
         devices = [] if order.devices == "keep" else ["CUDA_VISIBLE_DEVICES"]
         sources = _sources(plan, placement.host) | dict.fromkeys([*devices, *variables], "orch")
-        entry |= {"workdir": order.workdir, "argv": program + arguments, "env": sources}
+        folder = order.sync.get("folder") or "~/.local/share/orch/work/JOB_ID" if order.sync else order.workdir
+        entry |= {"workdir": folder, "argv": program + arguments, "env": sources}
         entry |= {"user": placement.host.user, "port": placement.host.port}
     return report
 

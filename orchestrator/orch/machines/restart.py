@@ -9,6 +9,7 @@ from orch.model.launch import Launch
 from orch.model.spec import Restart
 
 _FINAL = ("cancelled", "launch", "timeout")
+_PASS_SIGNALS = ("sudo", "doas", "srun")  # so what they started has most likely stopped
 _SAME_IN_A_ROW = 3
 _BLAMED_IN_A_ROW = 2
 # An attempt that got this far may have saved a checkpoint, so its failure is not proof of a dead end.
@@ -52,6 +53,7 @@ def decide(
     spares: Sequence[Host],
     lost: set[str],
     unkillable: set[str],
+    handed_to: Sequence[str] = (),
 ) -> Decision:
     if not policy.max or history[-1].cause.kind in _FINAL:
         return Decision()
@@ -59,6 +61,8 @@ def decide(
         return Decision(reason="Not restarting: another attempt would end in the same way.")
     if len(history) > policy.max:
         return Decision(reason=f"Not restarting: restart.max is {policy.max}.")
+    if deaf := [program for program in handed_to if program not in _PASS_SIGNALS]:
+        return Decision(reason=f"Not restarting: what ranks started through {' and '.join(deaf)} may still run.")
     if _is_dead_end(history):
         return Decision(reason=f"Not restarting: the same exception ended {_SAME_IN_A_ROW} attempts with no progress.")
     chosen, left, replaced = list(hosts), list(spares), {}

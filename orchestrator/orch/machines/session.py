@@ -77,6 +77,9 @@ class Session:
         self.heard = self.output_moved = now
         self.lease_end = now + plan.launch.lease
         self.epoch = epoch
+        self.tag = plan.launch.tag(plan.attempt, self.placement.index)
+        container = plan.launch.spec.container_of(self.placement.host.name)
+        self.parting_time = timeouts.CONTAINER_END if container else timeouts.LINK_END
         self._plan = plan
         self._node = node
         self._network = network
@@ -170,6 +173,14 @@ class Session:
             self._dial()
 
     @property
+    def creates(self) -> bool:
+        """Whether a link that is dialled now may start an agent."""
+        return self._create and self.agent == Agent.UNSEEN and not self._stopping
+
+    def pulling(self, progress: str) -> None:
+        self._out.append(Heard(self._plan.attempt, self._node, m.Preparing("image", progress)))
+
+    @property
     def is_awaited(self) -> bool:
         """Its agent has neither greeted nor been given up."""
         return self.agent == Agent.UNSEEN and self.stage < Stage.LOST
@@ -190,10 +201,10 @@ class Session:
             return self.epoch
         attach = m.Attach(
             version=m.VERSION,
-            tag=launch.tag(self._plan.attempt, self.placement.index),
+            tag=self.tag,
             attempt=self._plan.attempt,
             epoch=self.epoch,
-            create=self._create and self.agent == Agent.UNSEEN and not self._stopping,
+            create=self.creates,
             attached=launch.attached,
             lease=self._lease,
             grace=launch.spec.grace,

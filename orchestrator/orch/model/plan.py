@@ -48,7 +48,9 @@ class Plan:
         return self.launch.spec.hosts.get(host.name) or HostSettings.model_construct()
 
     def python(self, host: Host) -> str:
-        return self.settings(host).python or self.launch.python
+        """Empty for the one that a container has on its PATH."""
+        spec = self.launch.spec
+        return self.settings(host).python or spec.python or ("" if spec.container_of(host.name) else self.launch.python)
 
     def prepare(self, placement: Placement) -> Prepare:
         launch, spec, options = self.launch, self.launch.spec, self.launch.options
@@ -69,15 +71,16 @@ class Plan:
             slots=slots,
             devices="keep" if keeps and slots == list(range(len(slots))) else options.devices,
             listen=spec.master_port or 0 if placement.index == 0 else -1,
-            sync={"job": launch.id, "files": launch.files} if spec.sync else {},
+            sync={"job": launch.id, "files": launch.files, "folder": spec.sync_dir or ""} if spec.sync else {},
             preferred_port=options.preferred_port if self.attempt == 1 else 0,
+            setup_decides=not (self.settings(placement.host).python or spec.python),
         )
 
     def layers(self, host: Host) -> list[tuple[str, EnvStep]]:
         """The steps that build the environment, each with where it comes from. Later ones win."""
         launch, own = self.launch, self.settings(host)
         layers = []
-        if launch.runs_here(host):
+        if launch.runs_here(host) and not launch.spec.container_of(host.name):
             layers.append(("this shell", EnvStep("replace", launch.environ)))
         if launch.options.activate:
             layers.append(("--venv_script", EnvStep("setup", launch.options.activate)))

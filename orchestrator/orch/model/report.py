@@ -12,7 +12,7 @@ FORMAT = 1
 
 State = Literal["planned", "queued", "starting", "running", "stopping", "succeeded", "failed", "cancelled", "unknown"]
 RankState = Literal["pending", "running", "stopping", "succeeded", "stopped", "failed", "victim", "lost"]
-Cleanup = Literal["confirmed", "unreachable", "unkillable"]
+Cleanup = Literal["confirmed", "unreachable", "unkillable", "unconfirmed"]
 Kind = Literal[
     "exception", "exit", "signal", "oom", "hardware", "deadlock", "stall", "timeout", "node_lost", "launch", "cancelled"
 ]
@@ -42,6 +42,7 @@ class Node(TypedDict):
     slots: list[int]
     workdir: str
     states: list[RankState]
+    handed_to: NotRequired[Annotated[list[str], Field(description="Programs through which work left orch's reach.")]]
     # Only a dry run gives the rest.
     argv: NotRequired[list[str]]
     env: NotRequired[Annotated[dict[str, str], Field(description="Where each variable comes from.")]]
@@ -102,6 +103,10 @@ class Report(Basics):
     warnings: list[Notice]
     detached: bool
     coordinator: str
+    synced: NotRequired[Annotated[bool, Field(description="What it wrote is in each node's own `workdir`.")]]
+    sync_files: NotRequired[
+        Annotated[dict[str, int], Field(description="In a dry run: what would be sent, with sizes.")]
+    ]
 
 
 class LogEvent(TypedDict):

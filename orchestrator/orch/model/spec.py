@@ -99,11 +99,32 @@ def _key(default: Any, description: str) -> Any:
     return Field(default=default, description=description)
 
 
+_Line = Annotated[Scalar, _matching(r"[^\n]*", "it must be one line")]
+
+
+class Container(Section):
+    """Give either name or image."""
+
+    engine: Literal["docker", "podman", "apptainer"] = "docker"
+    name: Word | None = _key(None, "A container that is up, or an Apptainer instance.")
+    image: Annotated[_Line, _matching(r"[^-].*", "it cannot be empty or start with -")] | None = _key(
+        None, "To start one from, on each node and for each attempt."
+    )
+    args: list[_Line] = _key([], "For the engine's run, or with name, for its exec.")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.name) == bool(self.image):
+            raise ValueError("give exactly one of name and image")
+        return self
+
+
 class HostSettings(Section):
     python: Text | None = None
     workdir: Text | None = None
     setup: Scalar | None = None
     env: Env = {}
+    container: Container | None = None
 
 
 class Hang(Section):
@@ -172,9 +193,10 @@ class JobSpec(Section):
     module: Text | None = _key(None, "A module to run with python -m.")
     command: Scalar | list[Scalar] | None = _key(None, "A list is argv; a string is run by sh -c.")
     args: list[Scalar] = _key([], "Passed as typed.")
-    python: Text | None = _key(None, "Default: python on the submitter's PATH.")
+    python: Text | None = _key(None, "Default: that of the environment which setup activates, or the submitter's.")
     workdir: Text = _key(".", "The ranks' folder.")
     setup: Scalar | None = _key(None, "Bash, run once on each node; the ranks get the environment it leaves.")
+    container: Container | None = _key(None, "Run the ranks in a container.")
     env: Env = _key({}, "Literal variables.")
     env_file: Texts = _key([], "Files of NAME=value; $VAR and ~ expand on the node.")
     forward_env: Texts = _key([], "Patterns of the submitter's variables to send, on top of the defaults.")
@@ -188,12 +210,16 @@ class JobSpec(Section):
     grace: Duration = _key(30.0, "From stop_signal to KILL.")
     node_timeout: Lease = _key(30.0, "Silence after which a node is lost and stops its own ranks.")
     lease: Lease | None = _key(None, "The same for a server's job. Default: node_timeout if given, else 2m.")
-    start_timeout: Period = _key(600.0, "The limit on connecting, sync and setup.")
+    start_timeout: Period = _key(600.0, "The limit on connecting, sync and setup. With an image: 1h.")
     timeout: Period | None = _key(None, "The wall-clock limit of the whole job.")
     probe: bool = _key(True, "Watch Python ranks from the inside.")
     hang: Hang = _key({}, "Deadlocks and stalls.")
     restart: Restart = _key({}, "Starting again after a failure.")
     sync: bool = _key(False, "Ship a snapshot of workdir to each node and run there.")
+    sync_include: Texts = _key([], "Patterns to ship although git ignores them.")
+    sync_dir: (
+        Annotated[Text, _matching(r"~?/+[^/.\n][^\n]*|~?/+\.[^/.\n][^\n]*", "name a folder, as in ~/runs/gpt")] | None
+    ) = _key(None, "A lasting folder on each node, in place of one for each job.")
     sync_limit: Size = _key(500 * 10**6, "The largest snapshot to ship.")
     log_limit: Annotated[Size, Field(ge=10**5)] = _key(4 * 10**9, "Stored output per attempt.")
     notify: Notify = _key({}, "Told of failure, stall, restart and success.")
@@ -215,6 +241,9 @@ class JobSpec(Section):
     def title(self) -> str:
         words = self.command.split() if isinstance(self.command, str) else self.command
         return self.name or self.module or PurePosixPath(self.script or (words or ["job"])[0]).stem[:200] or "job"
+
+    def container_of(self, host: str) -> Container | None:
+        return (own.container if (own := self.hosts.get(host)) else None) or self.container
 
     def with_args(self, more: Sequence[str]) -> Self:
         """Past validation, which would refuse bytes that are not UTF-8."""

@@ -30,6 +30,7 @@ SETTLE_TIMEOUT = 6.0  # the stacks that explain a timeout may have to be forced 
 STACKS = 3.0
 REPLY = 5.0  # beyond an agent's own deadline, for its answer to arrive
 FENCE_SLACK = GUARDIAN_SLACK + 1.0
+LINK_END, CONTAINER_END = 2.0, 20.0  # for a released link to close; in the second case an engine tidies up first
 LAST_OUTPUT = 3.0  # without any movement, from a node that is empty
 
 # The disk

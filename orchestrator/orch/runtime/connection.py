@@ -69,7 +69,8 @@ class Connection:
         self.session.release()
         self.act()
         if self.session.links:
-            await self._channels[self.session.links[-1]].wait_ended(2.0 if self.session.agent >= Agent.EMPTY else 0.05)
+            patience = self.session.parting_time if self.session.agent >= Agent.EMPTY else 0.05
+            await self._channels[self.session.links[-1]].wait_ended(patience)
         self.abandon()
 
     def act(self) -> None:
@@ -89,10 +90,15 @@ class Connection:
     def _debug(self, line: str) -> None:
         self._log(f"{self.placement.host.name}: {line}")
 
+    def _pulling(self, progress: str) -> None:
+        self.session.pulling(progress)
+        self.act()
+
     async def _connect(self) -> None:
         self._debug("dialling")
+        purpose = channel.Purpose(self.session.tag, self.session.creates, self._pulling)
         try:
-            link = await self._dial(self.placement.host, self._python)
+            link = await self._dial(self.placement.host, self._python, purpose)
         except DialError as error:
             self._debug(f"the login failed: {error}")
             self.session.dial_failed(str(error), time.monotonic())

@@ -27,7 +27,18 @@ from .samples import Samples
 from .terminal import Terminal
 
 # The messages that the job machine decides on.
-_FACTS = (m.Preparing, m.Prepared, m.Reached, m.Started, m.LaunchFailed, m.Outcome, m.Stopping, m.Empty, m.Gone)
+_FACTS = (
+    m.Preparing,
+    m.Prepared,
+    m.Reached,
+    m.Started,
+    m.LaunchFailed,
+    m.Outcome,
+    m.Stopping,
+    m.Empty,
+    m.Gone,
+    m.HandedOff,
+)
 _RETRY_DETECTOR = 5.0
 
 

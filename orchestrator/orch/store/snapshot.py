@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import re
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from orch.model.launch import Launch
-from orch.model.text import InputError, decode, size
+from orch.model.spec import JobSpec
+from orch.model.text import InputError, decode, quote, size
 from orch_agent.protocol.messages import SyncFile
 
 from .home import Home
@@ -25,7 +27,7 @@ Rules = list[tuple[str, GitIgnoreSpec]]  # each with the folder that it governs,
 def with_snapshot(launch: Launch, home: Home) -> Launch:
     spec = launch.spec
     root = os.path.expanduser(spec.workdir)
-    found = scan(root, spec.sync_limit, home.path)
+    found = scan(spec, home.path)
     script = os.path.normpath(os.path.relpath(os.path.join(root, spec.script), root)) if spec.script else ""
     if script and any(name in (script, script.partition("/")[0]) for name, _ in found):
         launch = replace(launch, spec=spec.model_copy(update={"script": "./" * script.startswith("-") + script}))
@@ -43,10 +45,11 @@ def with_snapshot(launch: Launch, home: Home) -> Launch:
         raise
 
 
-def scan(root: str, limit: int, own_home: Path) -> list[tuple[str, os.stat_result]]:
+def scan(spec: JobSpec, own_home: Path) -> list[tuple[str, os.stat_result]]:
+    root, limit, included = os.path.expanduser(spec.workdir), spec.sync_limit, _Included(spec)
     found, sizes = [], Counter[str]()
     try:
-        for path, status in _walk(root, _inherited_rules(root), str(own_home)):
+        for path, status in _walk(root, _inherited_rules(root), str(own_home), included):
             name = os.path.relpath(path, root)
             found.append((name, status))
             sizes[name.partition("/")[0]] += status.st_size if stat.S_ISREG(status.st_mode) else 0
@@ -54,6 +57,8 @@ def scan(root: str, limit: int, own_home: Path) -> list[tuple[str, os.stat_resul
                 raise InputError(f"sync: {root} has more than {MAX_FILES:,} files; list what is not code in .gitignore")
     except OSError as error:
         raise InputError(f"sync: {error.filename}: {error.strerror}; fix that, or list it in .gitignore") from None
+    if unused := included.unused(name + "/" * stat.S_ISDIR(status.st_mode) for name, status in found):
+        raise InputError(f"sync_include: {quote(unused)} matches nothing in {root}; correct or remove it")
     if sizes.total() > limit:
         largest = ", ".join(f"{name} ({size(amount)})" for name, amount in sizes.most_common(3))
         raise InputError(
@@ -117,13 +122,46 @@ def _ignored(path: str, rules: Rules) -> bool:
     return False
 
 
-def _walk(folder: str, rules: Rules, own_home: str) -> Iterator[tuple[str, os.stat_result]]:
+class _Included:
+    """The patterns of sync_include. They are gitignore's, but one that does not start with * counts from workdir."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        self._root = os.path.expanduser(spec.workdir).rstrip("/") + "/"
+        self._patterns = {
+            text: text.removeprefix(self._root).removeprefix("./").lstrip("/") for text in spec.sync_include
+        }
+        try:
+            self._specs = {
+                text: GitIgnoreSpec.from_lines([pattern if pattern.startswith("*") else f"/{pattern}"])
+                for text, pattern in self._patterns.items()
+            }
+        except ValueError as error:
+            raise InputError(f"sync_include: {error}") from None
+
+    def matches(self, path: str) -> bool:
+        return any(spec.match_file(path.removeprefix(self._root)) for spec in self._specs.values())
+
+    def may_match_below(self, folder: str) -> bool:
+        name = folder.removeprefix(self._root) + "/"
+        fixed = (re.split(r"[*?\[\\]", pattern)[0] for pattern in self._patterns.values())
+        return any(start.startswith(name) or name.startswith(start) for start in fixed)
+
+    def unused(self, names: Iterable[str]) -> str:
+        listed = list(names) if self._specs else []
+        return next((text for text, spec in self._specs.items() if not any(map(spec.match_file, listed))), "")
+
+
+def _walk(
+    folder: str, rules: Rules, own_home: str, included: _Included, in_ignored: bool = False
+) -> Iterator[tuple[str, os.stat_result]]:
     rules = rules + _rules_in(folder)
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         is_folder = entry.is_dir(follow_symlinks=False)
-        if entry.name == ".git" or entry.path == own_home or _ignored(entry.path + "/" * is_folder, rules):
+        if entry.name == ".git" or entry.path == own_home:
             continue
-        if is_folder or entry.is_symlink() or entry.is_file():
+        ignored = in_ignored or _ignored(entry.path + "/" * is_folder, rules)
+        shipped = not ignored or included.matches(entry.path + "/" * is_folder)
+        if shipped and (is_folder or entry.is_symlink() or entry.is_file()):
             yield entry.path, entry.stat(follow_symlinks=False)
-        if is_folder:
-            yield from _walk(entry.path, rules, own_home)
+        if is_folder and (shipped or included.may_match_below(entry.path)):
+            yield from _walk(entry.path, rules, own_home, included, ignored)

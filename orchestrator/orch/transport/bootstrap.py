@@ -15,6 +15,7 @@ from orch.model.timeouts import BOOT_WAIT
 
 from .channel import Channel
 from .errors import DialError
+from .shell import quote_path
 
 # It runs on whatever python3 comes first, which may be too old, so it uses nothing recent.
 _FIRST_STAGE = rf"""
@@ -71,11 +72,7 @@ class BootError(DialError):
 
 def _first_line(pythons: list[str]) -> bytes:
     program = f"exec({_FIRST_STAGE!r})"  # on one line
-    names = " ".join(
-        '"$HOME"/' + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
-        for python in dict.fromkeys(pythons)
-        if python and "\n" not in python
-    )
+    names = " ".join(quote_path(python) for python in dict.fromkeys(pythons) if python and "\n" not in python)
     return os.fsencode(
         f"export ORCH_BOOT={shlex.quote(program)}; set -- {names}; for python; do shift; "
         f'command -v "$python" >/dev/null || continue; {_RESUMER}; '

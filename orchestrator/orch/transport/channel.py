@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from orch.model.hosts import Host
 from orch.model.text import printable
@@ -62,4 +63,15 @@ class Channel(ABC):
         return [printable(line.strip()) for line in text.splitlines() if line.strip()]
 
 
-Dial = Callable[[Host, str], Awaitable[Channel]]  # the host and the job's interpreter, to a booted link
+@dataclass(frozen=True)
+class Purpose:
+    """The agent that a link is for. It decides which container the link goes into."""
+
+    tag: int
+    create: bool
+    on_pull: Callable[[str], object]
+
+
+# From the host, the job's interpreter and the purpose to a booted link. A link for an errand has no purpose.
+Dial = Callable[[Host, str, Purpose | None], Awaitable[Channel]]
+Greet = Callable[[Channel], Awaitable[Channel]]  # gives a new shell its line, and returns once that has answered

@@ -8,7 +8,7 @@ from orch.model.launch import Launch
 
 from . import process
 from .bootstrap import boot
-from .channel import Channel
+from .channel import Channel, Greet, Purpose
 from .dialled import Switchboard
 from .errors import DialError
 from .headstart import HeadStart
@@ -40,16 +40,26 @@ class Dialer:
         """From now on, give only channels that stay alive while this process is stopped."""
         self._ssh.processes_only = True
 
-    async def __call__(self, host: Host, python: str) -> Channel:
+    async def __call__(self, host: Host, python: str, purpose: Purpose | None) -> Channel:
+        pythons = ("python3", python, "python")
+        if self._launch.spec.container_of(host.name):
+            from .container import Entrance
+
+            entrance = Entrance(self._launch, host, purpose)
+            return await entrance.enter(await self._log_in(host, entrance.greet), pythons)
+        own = [sys.executable] if self._launch.runs_here(host) else pythons
+        return await self._log_in(host, lambda channel: boot(channel, *own))
+
+    async def _log_in(self, host: Host, greet: Greet) -> Channel:
         board = self._switchboard
         if self._launch.runs_here(host):
-            return await boot(await process.start(["/bin/sh", "-c", SCRIPT]), sys.executable)
+            return await greet(await process.start(["/bin/sh", "-c", SCRIPT]))
         if self._launch.route == "srun":
-            return await boot(await _srun(host, self._launch.gpus.get(host.name, 0)), "python3", python, "python")
+            return await greet(await _srun(host, self._launch.gpus.get(host.name, 0)))
         if board and await board.is_online(host.name):
-            return await boot(await board.open(host.name), "python3", python, "python")
+            return await greet(await board.open(host.name))
         try:
-            return await self._ssh.dial(host, python)
+            return await self._ssh.dial(host, greet)
         except TimeoutError:
             raise DialError(
                 f"the login hangs; try `ssh {host.name} true`, and check its shell's start-up files"

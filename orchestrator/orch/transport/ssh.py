@@ -14,8 +14,8 @@ from orch.model.hosts import Host
 from orch.model.spec import Ssh
 
 from . import openssh, process, sshconfig, sshflags
-from .bootstrap import BootError, boot
-from .channel import Channel
+from .bootstrap import BootError
+from .channel import Channel, Greet
 from .errors import DialError
 from .headstart import DEFAULTS, FEW, HeadStart
 
@@ -66,7 +66,7 @@ class SshDialer:
         self._direct = asyncio.Semaphore(_IN_FLIGHT)
         self._gates: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_IN_FLIGHT_PER_GATEWAY))
 
-    async def dial(self, host: Host, python: str) -> Channel:
+    async def dial(self, host: Host, greet: Greet) -> Channel:
         async with self._direct, asyncio.timeout(timeouts.CONNECT * 2):
             hop = await openssh.route(sshflags.arguments(host, self._ssh), host.name, self._resolve)
         gateway, give_up, pause = hop.target.gateway, None, 0.1
@@ -75,7 +75,7 @@ class SshDialer:
                 async with self._gates[gateway] if gateway else self._direct:
                     give_up = give_up or time.monotonic() + (_RETRY_FOR if gateway else _RETRY_FOR / 4)
                     async with asyncio.timeout(timeouts.LOGIN):
-                        return await self._log_in(hop, ("python3", python, "python"))
+                        return await self._log_in(hop, greet)
             except Dropped:
                 if time.monotonic() > (give_up or 0):
                     raise
@@ -95,7 +95,7 @@ class SshDialer:
                     self._head_start.abandon(words)
         return self._settings[words]
 
-    async def _log_in(self, hop: openssh.Hop, pythons: tuple[str, ...]) -> Channel:
+    async def _log_in(self, hop: openssh.Hop, greet: Greet) -> Channel:
         target, wanted = hop.target, "openssh" if self.processes_only else self._ssh.transport
         if wanted == "asyncssh" and target.gateway:
             raise DialError("it is behind a jump host, which needs the system's ssh; set ssh.transport: auto")
@@ -111,25 +111,25 @@ class SshDialer:
                 if wanted == "asyncssh" or "No route" in str(error):
                     raise _failure(str(error), str(error)) from None
             else:
-                return await boot(channel, *pythons)
+                return await greet(channel)
         shared = hop.name in self._need_master
         try:
-            return await self._run_ssh(hop, shared, pythons)
+            return await self._run_ssh(hop, shared, greet)
         except DialError as error:
             if isinstance(error, BootError | TimedOut) or not hop.may_share:
                 raise
             with suppress(DialError):
-                channel = await self._run_ssh(hop, not shared, pythons)
+                channel = await self._run_ssh(hop, not shared, greet)
                 if not isinstance(error, Dropped):
                     (self._need_master.discard if shared else self._need_master.add)(hop.name)
                 return channel
             raise
 
-    async def _run_ssh(self, hop: openssh.Hop, shared: bool, pythons: tuple[str, ...]) -> Channel:
+    async def _run_ssh(self, hop: openssh.Hop, shared: bool, greet: Greet) -> Channel:
         argv = openssh.command(hop, self._lease, shared, self._ssh.transport == "auto" and hop.target.plain)
         try:
             channel = await process.start(argv, os.environ | openssh.NO_PROMPT, self._head_start.take_login(argv))
-            return await boot(channel, *pythons)
+            return await greet(channel)
         except BootError as error:
             if error.status != 255:
                 raise

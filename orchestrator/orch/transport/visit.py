@@ -1,33 +1,59 @@
-"""A link that carries one question and starts no agent."""
+"""A link that runs an errand, and starts no agent."""
 
 import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar, cast
 
 from orch.model.hosts import Host
 from orch_agent.protocol import messages as m
 from orch_agent.protocol import wire
 
-from .channel import Dial
+from .channel import Channel, Dial
 from .errors import DialError
 
 _LIMIT = 30.0
+M = TypeVar("M", bound=m.Message)
+
+
+class Errand:
+    def __init__(self, link: Channel) -> None:
+        self._link = link
+        self._decoder = wire.Decoder()
+        self._heard: deque[m.Message] = deque()
+
+    def send(self, order: m.Message) -> None:
+        self._link.write(wire.encode(order))
+
+    async def receive(self, kind: type[M], silence: float = _LIMIT) -> M:
+        with suppress(TimeoutError, wire.WireError):
+            while not self._heard and (data := await asyncio.wait_for(self._link.read(), silence)):
+                self._heard += (message for message in self._decoder.feed(data) if isinstance(message, kind))
+        if not self._heard:
+            raise DialError("it gave no answer; look at it with `ssh`")
+        return cast(M, self._heard.popleft())
+
+    async def finish(self) -> None:
+        await self._link.wait_ended(2)
+
+
+@asynccontextmanager
+async def errand(dial: Dial, host: Host, python: str, order: m.Message) -> AsyncIterator[Errand]:
+    link = await dial(host, python, None)
+    try:
+        started = Errand(link)
+        started.send(order)
+        yield started
+    finally:
+        link.close()
 
 
 async def clean(dial: Dial, host: Host, python: str, order: m.Clean) -> m.Cleaned:
-    link = await dial(host, python)
-    try:
-        link.write(wire.encode(order))
-        decoder = wire.Decoder()
-        async with asyncio.timeout(_LIMIT):
-            while data := await link.read():
-                for message in decoder.feed(data):
-                    if isinstance(message, m.Cleaned):
-                        await link.wait_ended(2)
-                        return message
-    except (TimeoutError, wire.WireError):
-        pass
-    finally:
-        link.close()
-    raise DialError("it gave no answer; look at it with `ssh`")
+    async with errand(dial, host, python, order) as node:
+        cleaned = await node.receive(m.Cleaned)
+        await node.finish()
+        return cleaned
 
 
 async def login_problem(dial: Dial, host: Host, python: str) -> str:

@@ -1,6 +1,7 @@
 """`orch check`: preparing every host as a launch would, with no ranks."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Awaitable, Callable
 
@@ -35,6 +36,8 @@ class _Visit:
             self._heard[type(event.message)] = event.message
             if isinstance(event.message, m.Preparing):
                 self.preparing = event.message
+                if event.message.stage == "image":
+                    print(f"orch: {self.survey.host.name}: {stuck_at(event.message)}", file=sys.stderr)
             elif isinstance(event.message, m.Beat):
                 skew = event.message.wall - time.time()  # delay only lowers it, so the highest is the truest
                 self.survey.skew = skew if self.survey.skew is None else max(skew, self.survey.skew)

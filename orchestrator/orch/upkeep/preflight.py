@@ -54,7 +54,11 @@ def _judge_host(survey: Survey, usual: Mapping[str, str]) -> list[Result]:
     for topic in _PREPARED:
         if survey.failure and survey.failure[0] == topic:
             break
-        results += [Result(topic, "ok", "")] if topic in _ALWAYS_SHOWN else []
+        results += (
+            [Result(topic, "ok", facts.get("interpreter", "") * (topic == "interpreter"))]
+            if topic in _ALWAYS_SHOWN
+            else []
+        )
     if survey.failure:
         results.append(Result(survey.failure[0], "fail", survey.failure[1]))
     if "python_error" in facts:

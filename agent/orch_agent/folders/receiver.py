@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import os
 import queue
@@ -13,6 +14,8 @@ from contextlib import suppress
 from ..contain.children import Children
 from ..link.window import Window
 from ..protocol.messages import Blobs, LaunchError, Piece, SyncFile, Want
+from . import lasting, layout
+from .layout import SyncedFolder
 
 _KEEP = 30 * 86400  # seconds that unused contents stay in the cache
 
@@ -22,36 +25,63 @@ class Receiver:
         self._children = children
         self._ask = ask
         self._replies: queue.Queue[Blobs | None] = queue.Queue()
-        self._cache = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "orch", "sync")
+        self._cache = os.path.join(layout.cache_root(), "sync")
         self._suffix = f".{os.urandom(6).hex()}.part"  # nodes may share a home and unpack side by side
 
     def deliver(self, reply: Blobs | None) -> None:
         self._replies.put(reply)
 
-    def unpack(self, job: str, files: list[SyncFile]) -> str:
-        """The job's folder. A later attempt finds it as the earlier one left it."""
-        data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-        folder = os.path.join(data, "orch", "work", job)
-        if os.path.isdir(folder):
-            return folder
-        staging = folder + self._suffix
+    def unpack(self, job: str, sync_dir: str, files: list[SyncFile]) -> tuple[str, str]:
+        """The job's folder, and any warning. A later attempt finds the folder as the earlier one left it."""
+        folder, warning = SyncedFolder(job, sync_dir), ""
         try:
-            for path in (self._cache, staging):
-                os.makedirs(path, mode=0o700, exist_ok=True)
-            self._fetch({digest: size for _, digest, size, _, _ in files if digest})
+            os.makedirs(self._cache, mode=0o700, exist_ok=True)
+            in_use = folder.open_lock("use")  # it stays open for as long as the agent lives
+            if sync_dir:
+                with open(folder.open_lock("update")) as turn:  # nodes may share the folder
+                    while not layout.lock(turn.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB):
+                        self._check_wanted()
+                        time.sleep(0.05)
+                    warning = self._update(folder, job, files, in_use)
+                    layout.lock(in_use, fcntl.LOCK_SH)
+            elif not os.path.isdir(folder.path):
+                self._create(folder, job, files)
+            layout.lock(in_use, fcntl.LOCK_SH)
+        except OSError as error:
+            raise LaunchError("sync", f"the snapshot could not be unpacked in {folder.path}: {error}") from None
+        self._expire()
+        return folder.path, warning
+
+    def _create(self, folder: SyncedFolder, job: str, files: list[SyncFile]) -> None:
+        staging = folder.path + self._suffix
+        try:
+            os.makedirs(staging, mode=0o700)
+            self._fetch(files)
             for name, digest, _, mode, target in files:
                 self._place(os.path.join(staging, name), digest, mode, target)
+            manifest = {file.path: layout.shipped(staging, file, True) for file in files if file.digest or file.target}
             try:
-                os.rename(staging, folder)
+                os.rename(staging, folder.path)
+                folder.write_manifest(job, manifest)
             except OSError:
-                if not os.path.isdir(folder):
+                if not os.path.isdir(folder.path):
                     raise
-        except OSError as error:
-            raise LaunchError("sync", f"the snapshot could not be unpacked in {folder}: {error}") from None
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        self._expire()
-        return folder
+
+    def _update(self, folder: SyncedFolder, job: str, files: list[SyncFile], in_use: int) -> str:
+        earlier, _ = folder.read_manifest()
+        if earlier == job:
+            return ""
+        if not layout.lock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            raise LaunchError("sync", f"job {earlier} still runs in {folder.path}; end it, or set another sync_dir")
+        self._fetch(files)
+
+        def replace(path: str, file: SyncFile) -> None:
+            self._place(path + self._suffix, file.digest, file.mode, file.target)
+            os.rename(path + self._suffix, path)
+
+        return lasting.update(folder, job, files, replace)
 
     def _place(self, path: str, digest: str, mode: int, target: str) -> None:
         self._check_wanted()
@@ -64,9 +94,9 @@ class Receiver:
         else:
             os.makedirs(path, exist_ok=True)
 
-    def _fetch(self, sizes: dict[str, int]) -> None:
+    def _fetch(self, files: list[SyncFile]) -> None:
         missing = {}
-        for digest, size in sizes.items():
+        for digest, size in {file.digest: file.size for file in files if file.digest}.items():
             try:
                 os.utime(os.path.join(self._cache, digest))
             except FileNotFoundError:

@@ -1,0 +1,107 @@
+"""Where synced folders are, and what is kept about each."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ..protocol.messages import SyncFile
+
+NOTES = ".orch"  # in a lasting folder, which may be on a node's own disk while the home is shared
+
+
+def data_root() -> str:
+    """In a container that orch started, the variable names the host's folder."""
+    base = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return os.environ.get("ORCH_DATA") or os.path.join(base, "orch")
+
+
+def cache_root() -> str:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.environ.get("ORCH_CACHE") or os.path.join(base, "orch")
+
+
+class Shipped(NamedTuple):
+    content: str  # a file's digest, or a link's target
+    size: int
+    modified: int
+    written: bool  # by orch, and not found there already
+
+
+class SyncedFolder:
+    def __init__(self, job: str, lasting: str) -> None:
+        self.lasting = bool(lasting)
+        self.path = os.path.normpath(os.path.expanduser(lasting)) if lasting else f"{data_root()}/work/{job}"
+        self.notes = f"{self.path}/{NOTES}" if lasting else f"{data_root()}/shipped/{job}"
+
+    def read_manifest(self) -> tuple[str, dict[str, Shipped]]:
+        """The job that was last sent here, and its files."""
+        try:
+            with open(f"{self.notes}/manifest.json") as file:
+                stored = json.load(file)
+            return stored["job"], {name: Shipped(*entry) for name, entry in stored["files"].items()}
+        except (OSError, ValueError, KeyError, TypeError):
+            return "", {}
+
+    def write_manifest(self, job: str, files: dict[str, Shipped]) -> None:
+        partial = f"{self.notes}/manifest.{os.urandom(6).hex()}"
+        with open(partial, "w") as file:
+            json.dump({"job": job, "files": files}, file)
+        os.rename(partial, f"{self.notes}/manifest.json")
+
+    def open_lock(self, name: str) -> int:
+        os.makedirs(self.notes, mode=0o700, exist_ok=True)
+        return os.open(f"{self.notes}/{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+
+    def is_as_shipped(self, name: str, shipped: Shipped | None) -> bool:
+        path = f"{self.path}/{name}"
+        if shipped is None or not os.path.lexists(path):
+            return False
+        status = os.lstat(path)
+        return (status.st_size, status.st_mtime_ns) == (shipped.size, shipped.modified)
+
+    def walk(self) -> Iterator[tuple[str, os.stat_result]]:
+        """Its files and links, by their names inside it. No link is followed."""
+        queue = [""]
+        while queue:
+            inside = queue.pop()
+            for entry in sorted(os.scandir(f"{self.path}/{inside}"), key=lambda entry: entry.name):
+                try:
+                    if not entry.is_dir(follow_symlinks=False):
+                        yield inside + entry.name, entry.stat(follow_symlinks=False)
+                    elif inside + entry.name != NOTES:
+                        queue.append(f"{inside}{entry.name}/")
+                except FileNotFoundError:
+                    continue  # a running job has just removed it
+
+
+def lock(fd: int, mode: int) -> bool:
+    """False if another holds it. A filesystem without locks cannot show that."""
+    try:
+        fcntl.flock(fd, mode)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass
+    return True
+
+
+def content_of(path: str, on_progress: Callable[[], object] = lambda: None) -> str:
+    """A file's digest, or a link's target."""
+    if os.path.islink(path):
+        return os.readlink(path)
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while data := file.read(1 << 20):
+            digest.update(data)
+            on_progress()
+    return digest.hexdigest()
+
+
+def shipped(root: str, file: SyncFile, written: bool) -> Shipped:
+    status = os.lstat(f"{root}/{file.path}")
+    return Shipped(file.digest or file.target, status.st_size, status.st_mtime_ns, written)

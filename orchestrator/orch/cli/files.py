@@ -1,0 +1,177 @@
+"""The commands about synced folders: fetch and folders."""
+
+import asyncio
+import fnmatch
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
+
+from orch.model.hosts import Host
+from orch.model.launch import Launch
+from orch.model.report import Report
+from orch.model.spec import JobSpec, parse_duration
+from orch.model.text import InputError, count, duration, fold_hosts, size
+from orch.runtime.client import Client, LocalClient
+from orch.store.catalog import NoSuchJob
+from orch.transport import visit
+from orch.transport.dialer import Dialer
+from orch.transport.errors import DialError
+from orch.upkeep.fetch import Fetch, Fetched
+from orch_agent.protocol import messages as m
+
+from .foreground import raise_file_limit
+from .jobs import open_job, tell
+from .status import NO_COORDINATOR
+from .tables import print_table
+
+_LOOK, _LINE_EVERY = 0.1, 5.0
+_MOST_NAMED = 5
+
+
+def fetch(wanted: str | None, paths: list[str], to: str | None, overwrite: bool) -> int:
+    try:
+        client, report = open_job(wanted)
+    except NoSuchJob:
+        if not wanted or not set(wanted) & set("/.*"):
+            raise
+        (client, report), paths = open_job(None), [wanted, *paths]  # JOB was left out
+    launch, paths = _as_it_ran(client, report), [os.path.normpath(path) for path in paths]
+    if outside := [path for path in paths if path.startswith(("/", "../")) or path == ".."]:
+        raise InputError(f"{outside[0]}: give a path inside the job's folder, as in checkpoints/step60")
+    target = Path(to or f"orch-{report['id']}")
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        if not to:
+            (target / ".gitignore").write_text("*\n")  # or the next synced job would ship the results back
+    except OSError as error:
+        raise InputError(f"--to {target}: {error.strerror}; choose a folder that you can write") from None
+    raise_file_limit()
+    patterns = ["*" if path == "." else path for path in paths]
+    result = asyncio.run(_with_progress(Fetch(launch, Dialer(launch), target, overwrite), patterns))
+    for path in patterns:
+        if not any(
+            name == path or name.startswith(f"{path}/") or fnmatch.fnmatch(name, f"{path}*") for name in result.names
+        ):
+            result.problems.append(f"{path}: no node that answered has it")
+    _sum_up(result, target)
+    return NO_COORDINATOR if result.unreachable else int(bool(result.problems or result.in_the_way))
+
+
+def _as_it_ran(client: Client, report: Report) -> Launch:
+    """With the hosts of every attempt, since one that was replaced may hold files too."""
+    recipe, job = client.recipe(report["id"]), report["id"]
+    if recipe:
+        keys = recipe["job"]
+    else:
+        stored = (
+            client.disk.call(lambda: client.home.job(job).read("spec")) if isinstance(client, LocalClient) else None
+        )
+        keys = stored["job"] if stored else {"module": "site", "sync": True}
+    spec = JobSpec.model_validate(keys)
+    if not spec.sync:
+        raise InputError(f"job {job} was not synced, so what it wrote is in its own workdir, {spec.workdir}")
+    if not report["attempts"]:
+        raise InputError(f"job {job} has not started, so it has written nothing")
+    known = {host["name"]: Host(**host) for host in recipe["hosts"]} if recipe else {}
+    names = [
+        *(node["host"] for node in report["nodes"]),
+        *(name for past in report["history"] for name in past["hosts"]),
+    ]
+    hosts = tuple(known.get(name) or Host(name, [0]) for name in dict.fromkeys(names))
+    return Launch(job, spec, hosts, spec.python or "python3")
+
+
+async def _with_progress(work: Fetch, paths: list[str]) -> Fetched:
+    running, result, said = asyncio.ensure_future(work.run(paths)), work.result, time.monotonic()
+    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+        bar = progress.add_task("", total=None)
+        while not (await asyncio.wait([running], timeout=_LOOK))[0]:
+            progress.update(bar, completed=result.done, total=result.total or None)
+            if progress.disable and time.monotonic() - said > _LINE_EVERY:
+                said = time.monotonic()
+                tell(
+                    f"{size(result.done)} of {size(result.total)}"
+                    if result.total
+                    else "the nodes are reading their files"
+                )
+    return running.result()
+
+
+def _sum_up(result: Fetched, target: Path) -> None:
+    def some(names: list[str]) -> str:
+        more = len(names) - _MOST_NAMED
+        return ", ".join(sorted(names)[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+    present = f"; {result.present:,} more were here already" if result.present else ""
+    tell(f"fetched {count(len(result.new), 'file')} into {target}{present}")
+    if result.by_host:
+        tell(f"kept for each host, as NAME.HOST, because the contents differ: {some(result.by_host)}")
+    if result.left_out:
+        tell(f"left out, as links that lead outside the folder: {some(result.left_out)}")
+    if result.in_the_way:
+        tell(f"not fetched, because a different file is here: {some(result.in_the_way)}; --force replaces it")
+    for problem in result.problems[: 4 * _MOST_NAMED]:
+        tell(problem)
+    for host, reason in result.unreachable.items():
+        tell(f"{host}: {reason}. Its files may be missing; the same command goes on where this one stopped")
+
+
+def folders(launch: Launch, remove: list[str], older_than: str | None, dry_run: bool, as_json: bool) -> int:
+    try:
+        order = m.ListFolders(remove, -1 if older_than is None else parse_duration(older_than), dry_run)
+    except ValueError as error:
+        raise InputError(f"--remove-older-than: {error}") from None
+    dial, status = Dialer(launch), 0
+    found: list[tuple[str, m.Folder]] = []
+
+    async def ask(host: Host) -> None:
+        nonlocal status
+        try:
+            async with visit.errand(dial, host, launch.python, order) as node:
+                while listed := (await node.receive(m.Folders, 600)).folders:
+                    found.extend((host.name, folder) for folder in listed)
+        except DialError as error:
+            status = NO_COORDINATOR
+            tell(f"{host.name}: {error}")
+
+    async def ask_all() -> None:
+        await asyncio.gather(*map(ask, launch.hosts))
+
+    asyncio.run(ask_all())
+    _print_folders(sorted(found), dry_run, as_json)
+    gone = [folder for _, folder in found if folder.state == "removed"]
+    for word in remove:
+        if not any(
+            word == folder.job or folder.path.endswith(os.path.normpath(word).removeprefix("~")) for folder in gone
+        ):
+            status = status or 1
+            tell(f"{word} was not removed: it is in use, or no node has it. A sync_dir must be named by its path")
+    return status
+
+
+def _print_folders(found: list[tuple[str, m.Folder]], dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([{"host": host, **folder._asdict()} for host, folder in found], indent=2))
+        return
+    alike: dict[tuple[str, str, str], dict[str, m.Folder]] = {}
+    for host, folder in found:
+        state = "would be removed" if dry_run and folder.state == "removed" else folder.state
+        alike.setdefault((folder.job, state, folder.path), {})[host] = folder
+    rows = (
+        [
+            job,
+            fold_hosts(copies),
+            size(max(folder.size for folder in copies.values())),
+            duration(round(max(min(folder.idle for folder in copies.values()), 0))),
+            state,
+            path,
+        ]
+        for (job, state, path), copies in alike.items()
+    )
+    print_table(["JOB", "HOSTS", "LARGEST", "IDLE", "STATE", "FOLDER"], rows)
