@@ -155,6 +155,17 @@ def test_clean_ends_what_a_dead_job_left_in_a_named_container(site):
     assert_clean(site, container)
 
 
+def test_a_synced_job_in_an_image_is_checked_run_and_fetched(site):
+    container = prepare(site, "podman", "image")
+    site.write("project/train.py", "import os; open('shard' + os.environ['RANK'], 'w').write(str(os.listdir('/')))")
+    site.job(script="project/train.py", workdir="project", sync_dir="~/runs/x", container=container)
+    assert re.search(r"interpreter +ok +n\[1-2\] +/usr/", site.orch("check", "hostfile", "job.yaml").out)
+    site.submit().finish(0)
+    site.orch("fetch", "--to", "results")
+    assert ["inside" in path.read_text() for path in (site.home / "results").iterdir()] == [True] * 4
+    assert_clean(site, container)
+
+
 def test_docker_gives_an_ordinary_user_their_own_files(site):
     container, home = prepare(site, "docker", "image"), site.add_user("ann")
     site.shell("n1", "chmod 666 /run/docker.sock")

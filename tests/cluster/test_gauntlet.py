@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 
 import pytest
@@ -7,11 +8,17 @@ from lab.cluster import wait_for
 from lab.faults import FAULTS, judge
 from lab.server import Server
 
+CONNECTION = ("clean-with-escapee", "crash", "ctrl-c", "launcher-sigkill", "node-agent-sigkill", "partition")
 NODE_FAULTS = [name for name, fault in FAULTS.items() if not fault.hits_launcher]
 
 
-@pytest.mark.parametrize("launcher", ["asyncssh", "openssh", "deepspeed"])
-@pytest.mark.parametrize("name", FAULTS)
+def some(ways, names):
+    """Every fault in the first way. Without THOROUGH, the other ways get those that depend on the connection."""
+    every = [(name, way) for name in names for way in ways]
+    return [(name, way) for name, way in every if os.environ.get("THOROUGH") or way == ways[0] or name in CONNECTION]
+
+
+@pytest.mark.parametrize(("name", "launcher"), some(["openssh", "asyncssh", "deepspeed"], FAULTS))
 def test_attached(site, name, launcher):
     fault = FAULTS[name]
     transport = "auto" if launcher == "deepspeed" else launcher
@@ -31,8 +38,7 @@ def test_attached(site, name, launcher):
         judge(site, name, site.report)
 
 
-@pytest.mark.parametrize("transport", ["ssh", "dialled"])
-@pytest.mark.parametrize("name", NODE_FAULTS)
+@pytest.mark.parametrize(("name", "transport"), some(["ssh", "dialled"], NODE_FAULTS))
 def test_server_job(site, name, transport):
     server = Server(site, dialled=transport == "dialled")
     site.job(program="rank.py", args=[FAULTS[name].part], lease=6)

@@ -31,6 +31,10 @@ def test_lines_are_whole_prefixed_on_their_stream_and_stored(site):
         assert stored.replace(b"to stderr\n", b"") == b"\n".join(expected) + b"\n"
         assert site.orch("logs", "--rank", rank).raw == stored
     assert command.raw.count(b"\n") == 4 * 3004
+    assert site.orch("logs", "--rank", 3, "--tail", 6).raw.split(b"\n") == stored.split(b"\n")[-7:]
+    assert re.fullmatch(
+        r"20\S+\.\d{3}Z \[rank \d n\d\] no newline\n", site.orch("logs", "--tail", 1, "--timestamps").out
+    )
     assert sorted(site.orch("logs").raw.splitlines()) == sorted(
         command.raw.splitlines() + [line.encode() for line in command.err.splitlines() if line.startswith("[rank")]
     )

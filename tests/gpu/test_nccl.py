@@ -30,7 +30,7 @@ def test_a_straggler_is_found_without_a_cuda_call_from_the_probe(site, on_gpu):
 BLIND = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0"}, {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 
 
-@pytest.mark.parametrize("env", BLIND, ids=["recorder-off", "blocking-wait"])
+@pytest.mark.parametrize("env", BLIND if os.environ.get("THOROUGH") else BLIND[:1], ids=lambda env: next(iter(env)))
 def test_what_cannot_be_seen_is_said_and_is_no_grounds_for_a_kill(site, on_gpu, env):
     command = on_gpu("silent.py collectives transfers stuck", 2, env, hang={"kill_after": 8}).finish(124)
     unaffected = "TORCH_NCCL_BLOCKING_WAIT" in env and gpu.is_nccl2()

@@ -71,6 +71,8 @@ def test_a_job_folder_of_format_1_opens(orch, tmp_path):
     report = json.loads(orch("status --json").stdout)
     assert (report["state"], report["attempts"], report["cause"]["kind"]) == ("failed", 2, "exception")
     assert "[rank 0 localhost] attempt 1\n" in orch("logs --attempt 1").stdout
+    assert "- [rank 0 localhost] attempt 1\n" in orch("logs --attempt 1 --timestamps --tail 99").stdout
+    assert "repeat its command" in orch("rerun", 2).stderr and "was not synced" in orch("fetch", 2).stderr
     assert "ValueError: stored" in orch("wait", 1).stderr and "failed" in orch("ls").stdout
 
 

@@ -57,4 +57,4 @@ def test_a_new_writer_cuts_off_what_was_never_indexed(tmp_path):
     chunks, offset = logs.read(tmp_path, 0, None, 1000)
     assert [(chunk.rank, chunk.data) for chunk in chunks] == [(0, b"one\n"), (2, b"two\n"), (0, b"3\n")]
     assert logs.read(tmp_path, offset, None, 1000) == ([], offset)
-    assert logs.tail_offset(tmp_path, 2, 1) == 1
+    assert logs.tail_offset(tmp_path, {2}, 1) == 1

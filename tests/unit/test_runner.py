@@ -9,6 +9,7 @@ from orch.machines.events import Cancel
 from orch.machines.session import Session
 from orch.model.hosts import Mark
 from orch.runtime.runner import InternalError
+from orch.store.reading import View
 from orch_agent.protocol import messages as m
 
 
@@ -33,7 +34,7 @@ async def test_a_cut_shorter_than_node_timeout_loses_neither_the_job_nor_a_line(
     for rank, name in enumerate(("n1", "n2")):
         bench.cluster.agent(name).exit(rank)
     report = await runner.result
-    text = await bench.store.open_output(report, None, 1, 0, None)
+    text = await bench.store.open_output(report, None, View(1))
     assert report["state"] == "succeeded"
     assert (await bench.store.read_output(text, 10**6)).split() == [b"%d" % number for number in range(100)]
 

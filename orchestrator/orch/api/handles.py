@@ -14,6 +14,7 @@ from orch.runtime.client import Client, Unreachable, connect
 from orch.store.catalog import NoSuchJob
 from orch.store.disk import DiskHangs
 from orch.store.folder import DamagedJob
+from orch.store.reading import View
 
 from .results import Report, StackGroup
 
@@ -74,7 +75,7 @@ class Job:
         client, rest = self._client, bytearray()
 
         def output(report: stored.Report, number: int) -> Iterator[bytes | None]:
-            return client.logs(report, number, rank, patient=follow)
+            return client.logs(report, number, View(rank), patient=follow)
 
         with public_errors():
             for piece in following.read(client, self._stored(), attempt, follow, output):

@@ -154,11 +154,13 @@ def logs(
     rank: Annotated[int | None, Option(help="Only this rank, without prefixes.")] = None,
     ranks: Ranks = None,
     attempt: Annotated[int | None, Option(help="Default: the latest.")] = None,
+    tail: Annotated[int | None, Option(min=0, metavar="N", help="Begin with the last N lines.")] = None,
+    timestamps: Annotated[bool, Option("--timestamps", help="When each line reached the coordinator, in UTC.")] = False,
 ) -> None:
     """Print stored and live output."""
     from . import logs as work
 
-    work.logs(job, follow, rank, ranks, attempt)
+    work.logs(job, follow, rank, ranks, attempt, tail, timestamps)
 
 
 @app.command()

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from orch.model.report import Report, is_over
 from orch.model.text import InputError, parse_ranks
@@ -11,13 +12,21 @@ from orch.runtime import following
 from orch.runtime.client import LocalClient
 from orch.runtime.terminal import Terminal
 from orch.store.logs import NOBODY
-from orch.store.reading import LogText, hosts_of
+from orch.store.reading import LogText, View, hosts_of
 
 from . import verdict
 from .jobs import open_job, tell, tell_verdict
 
 
-def logs(wanted: str | None, follow: bool, rank: int | None, ranks: str | None, attempt: int | None) -> None:
+def logs(
+    wanted: str | None,
+    follow: bool,
+    rank: int | None,
+    ranks: str | None,
+    attempt: int | None,
+    tail: int | None,
+    timestamps: bool,
+) -> None:
     client, first = open_job(wanted)
     if rank is not None and ranks is not None:
         raise InputError("--rank and --ranks cannot be combined; keep one")
@@ -25,12 +34,17 @@ def logs(wanted: str | None, follow: bool, rank: int | None, ranks: str | None, 
     if attempt is None and first["attempts"] > 1:
         tell(f"this is attempt {first['attempts']}; --attempt N shows an earlier one")
     terminal = Terminal(first["world_size"], only)
-    laid_out = rank is None and terminal.interactive and sys.stdout.isatty()
+    view = View(rank, only, timestamps)
+    laid_out = rank is None and tail is None and not timestamps and terminal.interactive and sys.stdout.isatty()
 
     def output(report: Report, number: int) -> Iterator[bytes | None]:
         if laid_out and isinstance(client, LocalClient):
             return _lay_out(client, report, number, terminal)
-        return client.logs(report, number, rank, only, patient=follow)
+        if tail is not None and report is first:
+            return following.last_lines(
+                tail, lambda size: client.logs(report, number, replace(view, tail=size), follow)
+            )
+        return client.logs(report, number, view, patient=follow)
 
     events, report = client.events(first["id"]), first
     try:
@@ -58,7 +72,7 @@ def logs(wanted: str | None, follow: bool, rank: int | None, ranks: str | None, 
 
 def _lay_out(client: LocalClient, report: Report, attempt: int, terminal: Terminal) -> Iterator[bytes | None]:
     """The terminal gets the output, so nothing is left to print."""
-    text, hosts = LogText(client.home.job(report["id"]), report, attempt, None), hosts_of(report, attempt)
+    text, hosts = LogText(client.home.job(report["id"]), report, attempt, View()), hosts_of(report, attempt)
     while True:
         chunks = client.disk.call(text.read_chunks)
         for chunk in chunks or ():

@@ -105,7 +105,7 @@ def size(amount: float) -> str:
     return f"{amount:.3g} TB"
 
 
-def parse_ranks(text: str | None, world_size: int) -> set[int] | None:
+def parse_ranks(text: str | None, world_size: int) -> frozenset[int] | None:
     if text is None:
         return None
     ranks: set[int] = set()
@@ -114,4 +114,4 @@ def parse_ranks(text: str | None, world_size: int) -> set[int] | None:
         if not match or not int(match[1]) <= int(match[2] or match[1]) < world_size:
             raise InputError(f"--ranks {quote(part)}: this job has ranks 0 to {world_size - 1}; write it as in 0,2-3")
         ranks.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return ranks
+    return frozenset(ranks)

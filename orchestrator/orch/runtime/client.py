@@ -24,7 +24,7 @@ from orch.store import catalog
 from orch.store.disk import Disk
 from orch.store.folder import JOB_ID
 from orch.store.home import Home
-from orch.store.reading import LogText
+from orch.store.reading import LogText, View
 from orch_agent.contain import ownership
 
 from .sockets import short_path
@@ -90,9 +90,7 @@ class Client(ABC):
     def report(self, job: str) -> Report: ...
 
     @abstractmethod
-    def logs(
-        self, report: Report, attempt: int | None, rank: int | None, only: set[int] | None = None, patient: bool = False
-    ) -> Iterator[bytes | None]:
+    def logs(self, report: Report, attempt: int | None, view: View, patient: bool = False) -> Iterator[bytes | None]:
         """Endless: None whenever it has caught up, or is `patient` and has no answer."""
 
     @abstractmethod
@@ -175,10 +173,9 @@ class LocalClient(Client):
     def report(self, job: str) -> Report:
         return self.disk.call(self.home.job(job).report)
 
-    def logs(
-        self, report: Report, attempt: int | None, rank: int | None, only: set[int] | None = None, patient: bool = False
-    ) -> Iterator[bytes | None]:
-        text = LogText(self.home.job(report["id"]), report, attempt, rank, only)
+    def logs(self, report: Report, attempt: int | None, view: View, patient: bool = False) -> Iterator[bytes | None]:
+        text = LogText(self.home.job(report["id"]), report, attempt, view)
+        self.disk.call(text.seek_tail)
         while True:
             yield self.disk.call(text.read)
 
@@ -292,11 +289,10 @@ class RemoteClient(Client):
     def report(self, job: str) -> Report:
         return cast(Report, self.server("GET", f"/jobs/{job}"))
 
-    def logs(
-        self, report: Report, attempt: int | None, rank: int | None, only: set[int] | None = None, patient: bool = False
-    ) -> Iterator[bytes | None]:
+    def logs(self, report: Report, attempt: int | None, view: View, patient: bool = False) -> Iterator[bytes | None]:
         offset, route = "0", f"/jobs/{report['id']}/logs"
-        query = {"attempt": attempt, "rank": rank, "ranks": None if only is None else fold_numbers(only)}
+        query = {"attempt": attempt, "rank": view.rank, "ranks": view.only and fold_numbers(view.only)}
+        query |= {"timestamps": view.timestamps, "tail": view.tail}
         while True:
             try:
                 response = _request(self._url, self._token, "GET", route, offset=offset, **query)
@@ -305,7 +301,7 @@ class RemoteClient(Client):
                     raise
                 yield None
                 continue
-            before, offset = offset, response.headers["X-Next-Offset"]
+            before, offset, query["tail"] = offset, response.headers["X-Next-Offset"], None
             yield response.content if offset != before else None
 
     def recipe(self, job: str) -> Recipe | None:

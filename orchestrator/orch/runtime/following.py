@@ -9,6 +9,7 @@ from orch.model.report import Report, is_over
 from .client import Client, Unreachable
 
 T = TypeVar("T")
+_FIRST_TAIL, _LONGEST_TAIL = 1 << 20, 512 << 20
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,17 @@ def read(
             return
     if not is_over(report):
         raise Unreachable(f"the server of job {report['id']} has stayed away, so its nodes have stopped it")
+
+
+def last_lines(wanted: int, output: Callable[[int], Iterator[bytes | None]]) -> Iterator[bytes | None]:
+    """`output` begins so many bytes before the end. This gives the last lines of that, and then all that follows."""
+    size, shorter = _FIRST_TAIL, -1
+    while True:
+        source, text = output(size), bytearray()
+        while (data := next(source)) is not None:
+            text += data
+        if text.count(b"\n") > wanted or len(text) <= shorter or size >= _LONGEST_TAIL:
+            break
+        size, shorter = size * 8, len(text)
+    yield b"\n".join(text.split(b"\n")[-wanted - text.endswith(b"\n") :]) if wanted else b""
+    yield from source

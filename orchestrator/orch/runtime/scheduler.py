@@ -130,6 +130,11 @@ class Scheduler:
 
     async def _dead(self, launch: Launch, hosts: Sequence[Host]) -> dict[str, str]:
         """The hosts that cannot be logged in to, with the reasons."""
+        contained = any(launch.spec.container_of(host.name) for host in hosts)
+        if contained:  # a container that is missing is this job's trouble, and must not mark the node for all others
+            launch = replace(launch, spec=launch.spec.model_copy(update={"container": None, "hosts": {}}))
         dial, plan = self._dialer(replace(launch, hosts=tuple(hosts))), Plan(launch, hosts, 1)
-        problems = await asyncio.gather(*(visit.login_problem(dial, host, plan.python(host)) for host in hosts))
+        problems = await asyncio.gather(
+            *(visit.login_problem(dial, host, plan.python(host), not contained) for host in hosts)
+        )
         return {host.name: problem for host, problem in zip(hosts, problems, strict=True) if problem}

@@ -2,6 +2,7 @@
 
     attempt-N/part-K/rank-R.log   a rank's stdout and stderr, as plain text
     attempt-N/part-K/index        one record per chunk, in the order of arrival
+    attempt-N/part-K/times        when each of those arrived; older stores have none
 
 The index is written after the text and is the truth: it orders the ranks, tells the streams apart, and says where a
 new server must resume. An offset is a part and a record in it. Past the size limit the first part and the latest
@@ -12,15 +13,17 @@ import os
 import shutil
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from orch.model.text import size
 from orch_agent.protocol.messages import STDERR, Output
 
 _RECORD = struct.Struct("<IQIBQI")  # node, seq, rank, stream, position, length
+_TIME = struct.Struct("<d")
 _PART_BITS = 32
 _KEPT = 3
 _OPEN_FILES = 64
@@ -34,6 +37,7 @@ class Chunk:
     rank: int
     stream: int
     data: bytes
+    time: float = 0.0  # unknown, unless it was asked for and stored
 
 
 def _parts(folder: Path) -> list[int]:
@@ -50,14 +54,18 @@ def _length(folder: Path, part: int) -> int:
         return 0
 
 
-def _records(folder: Path, part: int, first: int, most: int) -> Iterator[tuple[int, ...]]:
+def _entries(path: Path, layout: struct.Struct, first: int, most: int) -> Iterator[tuple[Any, ...]]:
     try:
-        with open(folder / f"part-{part}/index", "rb") as index:
-            index.seek(first * _RECORD.size)
-            data = index.read(most * _RECORD.size)
+        with open(path, "rb") as file:
+            file.seek(first * layout.size)
+            data = file.read(most * layout.size)
     except OSError:
         data = b""
-    return _RECORD.iter_unpack(data[: len(data) - len(data) % _RECORD.size])
+    return layout.iter_unpack(data[: len(data) - len(data) % layout.size])
+
+
+def _records(folder: Path, part: int, first: int, most: int) -> Iterator[tuple[int, ...]]:
+    return _entries(folder / f"part-{part}/index", _RECORD, first, most)
 
 
 class LogWriter:
@@ -79,7 +87,7 @@ class LogWriter:
         last = {}
         for part in _parts(self._folder):
             self._part, length = part, _length(self._folder, part)
-            self._ends = {"index": length * _RECORD.size}
+            self._ends = {"index": length * _RECORD.size, "times": length * _TIME.size}
             for first in range(0, length, _SCAN):
                 for node, seq, rank, _, position, written in _records(self._folder, self._part, first, _SCAN):
                     last[node], self._ends[f"rank-{rank}.log"] = seq, position + written
@@ -99,6 +107,7 @@ class LogWriter:
             return
         try:
             self._put(name, position, data)
+            self._put("times", index // _RECORD.size * _TIME.size, _TIME.pack(time.time()))
             self._put("index", index, _RECORD.pack(node, chunk.seq, chunk.rank, chunk.stream, position, len(data)))
         except OSError as error:
             self.problem = error.strerror or "it cannot be written"
@@ -109,7 +118,7 @@ class LogWriter:
             return
         self._lost.pop(chunk.rank, None)
         self._ends[name], self._ends["index"] = position + len(data), index + _RECORD.size
-        self._size += len(data) + _RECORD.size
+        self._size += len(data) + _RECORD.size + _TIME.size
         if self._size >= self._limit / (_KEPT + 1):
             self.close()
             self._part, self._ends, self._size = self._part + 1, {}, 0
@@ -135,7 +144,7 @@ class LogWriter:
             written += os.pwrite(self._files[name], data[written:], position + written)
 
 
-def read(folder: Path, offset: int, rank: int | None, limit: int) -> tuple[list[Chunk], int]:
+def read(folder: Path, offset: int, rank: int | None, limit: int, timed: bool = False) -> tuple[list[Chunk], int]:
     """About `limit` bytes from `offset` on, and the next offset, which stays the same when there is no more."""
     part, record = divmod(offset, 1 << _PART_BITS)
     later = [number for number in _parts(folder) if number > part]  # first: a later part proves this one complete
@@ -145,27 +154,27 @@ def read(folder: Path, offset: int, rank: int | None, limit: int) -> tuple[list[
         dropped = later[0] > part + 1 or not _length(folder, part)
         mark = Chunk(NOBODY, STDERR, b"[orch: gap: output was dropped here to keep within log_limit]\n")
         return [mark] * dropped, later[0] << _PART_BITS
-    chunks = []
+    chunks, times = [], _entries(folder / f"part-{part}/times", _TIME, record, _SCAN) if timed else iter(())
     for _, _, owner, stream, position, length in _records(folder, part, record, _SCAN):
-        offset += 1
+        offset, (arrived,) = offset + 1, next(times, (0.0,))
         if rank in (None, owner):
             with (
                 suppress(OSError, OverflowError, ValueError),
                 open(f"{folder}/part-{part}/rank-{owner}.log", "rb", 0) as file,
             ):
-                chunks.append(Chunk(owner, stream, os.pread(file.fileno(), min(length, 4 << 20), position)))
+                chunks.append(Chunk(owner, stream, os.pread(file.fileno(), min(length, 4 << 20), position), arrived))
             if (limit := limit - length) <= 0:
                 break
     return chunks, offset
 
 
-def tail_offset(folder: Path, rank: int | None, wanted: int) -> int:
+def tail_offset(folder: Path, ranks: Collection[int] | None, wanted: int) -> int:
     """An offset about `wanted` bytes before the end."""
     for part in reversed(_parts(folder)):
         for end in range(_length(folder, part), 0, -_SCAN):
             first = max(0, end - _SCAN)
             for number, entry in reversed(list(enumerate(_records(folder, part, first, end - first), first))):
-                wanted -= entry[5] if rank in (None, entry[2]) else 0
+                wanted -= entry[5] if ranks is None or entry[2] in ranks else 0
                 if wanted <= 0:
                     return part << _PART_BITS | number
     return 0

@@ -1,5 +1,8 @@
 """Stored output as text, for `orch logs` and the REST API."""
 
+import time
+from dataclasses import dataclass
+
 from orch.model.prefix import Prefixer, label
 from orch.model.report import Report
 from orch.model.text import InputError
@@ -10,6 +13,14 @@ from .folder import JobFolder
 PAGE = 1 << 20
 
 
+@dataclass(frozen=True)
+class View:
+    rank: int | None = None  # this one alone, as it was written; otherwise each line gets its rank's prefix
+    only: frozenset[int] | None = None
+    timestamps: bool = False
+    tail: int | None = None  # begin about this many bytes before the end
+
+
 def hosts_of(report: Report, attempt: int) -> dict[int, str]:
     """By rank."""
     past = {entry["attempt"]: entry["hosts"] for entry in report.get("history", [])}
@@ -18,33 +29,33 @@ def hosts_of(report: Report, attempt: int) -> dict[int, str]:
 
 
 class LogText:
-    """One attempt's output: of one rank as it was written, or of all or `only` some, with each line prefixed."""
+    """One attempt's output."""
 
-    def __init__(
-        self, folder: JobFolder, report: Report, attempt: int | None, rank: int | None, only: set[int] | None = None
-    ) -> None:
+    def __init__(self, folder: JobFolder, report: Report, attempt: int | None, view: View) -> None:
         latest = max(report["attempts"], 1)
         if attempt is not None and not 1 <= attempt <= latest:
             raise InputError(f"there is no attempt {attempt}; this job has attempts 1 to {latest}")
-        if rank is not None and not 0 <= rank < report["world_size"]:
-            raise InputError(f"there is no rank {rank}; this job has ranks 0 to {report['world_size'] - 1}")
+        if view.rank is not None and not 0 <= view.rank < report["world_size"]:
+            raise InputError(f"there is no rank {view.rank}; this job has ranks 0 to {report['world_size'] - 1}")
         self.attempt = attempt or latest
         self.offset = 0
         self._folder = folder.logs(self.attempt)
-        self._rank = rank
-        self._only = only
+        self._view = view
         self._prefixer = Prefixer()
-        self._labels = {number: label(number, host) for number, host in hosts_of(report, self.attempt).items()}
+        hosts = hosts_of(report, self.attempt) if view.rank is None else {}
+        self._labels = {number: label(number, host) for number, host in hosts.items()}
 
-    def seek_tail(self, size: int) -> None:
-        self.offset = logs.tail_offset(self._folder, self._rank, size)
+    def seek_tail(self) -> None:
+        view = self._view
+        if view.tail is not None:
+            self.offset = logs.tail_offset(self._folder, view.only if view.rank is None else {view.rank}, view.tail)
 
     def read(self, limit: int = PAGE) -> bytes | None:
         """None when there is no more for now."""
         return self.advance(*self.fetch(limit))
 
     def fetch(self, limit: int) -> tuple[list[logs.Chunk], int]:
-        return logs.read(self._folder, self.offset, self._rank, limit)
+        return logs.read(self._folder, self.offset, self._view.rank, limit, self._view.timestamps)
 
     def read_chunks(self) -> list[logs.Chunk] | None:
         """As the ranks wrote them, for a reader that lays them out itself."""
@@ -52,14 +63,20 @@ class LogText:
         return None if self.offset == before else chunks
 
     def advance(self, chunks: list[logs.Chunk], offset: int) -> bytes | None:
-        before, self.offset = self.offset, offset
+        before, self.offset, view = self.offset, offset, self._view
         if offset == before:
             return None
-        if self._rank is not None:
+        if view.rank is not None and not view.timestamps:
             return b"".join(chunk.data for chunk in chunks)
-        feed = self._prefixer.feed
-        chunks = chunks if self._only is None else [c for c in chunks if c.rank in self._only or c.rank == logs.NOBODY]
-        return b"".join(feed((c.rank, c.stream), self._labels.get(c.rank, b""), c.data) for c in chunks)
+        shown = (chunk for chunk in chunks if view.only is None or chunk.rank in view.only or chunk.rank == logs.NOBODY)
+        return b"".join(self._prefixer.feed((c.rank, c.stream), self._prefix(c), c.data) for c in shown)
 
     def finish(self) -> bytes:
         return self._prefixer.finish()
+
+    def _prefix(self, chunk: logs.Chunk) -> bytes:
+        own = self._labels.get(chunk.rank, b"")
+        if not self._view.timestamps:
+            return own
+        clock = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(chunk.time))
+        return (f"{clock}.{int(chunk.time % 1 * 1000):03}Z " if chunk.time else "- ").encode() + own

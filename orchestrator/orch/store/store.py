@@ -20,7 +20,7 @@ from .disk import Disk
 from .files import FORMAT
 from .folder import JOB_ID, DamagedJob, JobFolder
 from .home import Home
-from .reading import LogText
+from .reading import LogText, View
 
 DAMAGE = (DamagedJob, KeyError, TypeError, ValueError, IndexError, AttributeError, OSError)
 
@@ -133,19 +133,11 @@ class Store:
     async def debug_log(self, job_id: str) -> bytes:
         return await self.disk.run(self.home.job(job_id).debug_log)
 
-    async def open_output(
-        self,
-        report: Report,
-        attempt: int | None,
-        rank: int | None,
-        offset: int,
-        tail: int | None,
-        only: set[int] | None = None,
-    ) -> LogText:
-        text = LogText(self.home.job(report["id"]), report, attempt, rank, only)
+    async def open_output(self, report: Report, attempt: int | None, view: View, offset: int = 0) -> LogText:
+        text = LogText(self.home.job(report["id"]), report, attempt, view)
         text.offset = offset
-        if tail is not None:
-            await self.disk.run(lambda: text.seek_tail(tail))
+        if view.tail is not None:
+            await self.disk.run(text.seek_tail)
         return text
 
     async def read_output(self, text: LogText, limit: int) -> bytes | None:

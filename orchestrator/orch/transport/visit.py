@@ -10,6 +10,7 @@ from orch.model.hosts import Host
 from orch_agent.protocol import messages as m
 from orch_agent.protocol import wire
 
+from .bootstrap import BootError
 from .channel import Channel, Dial
 from .errors import DialError
 
@@ -56,10 +57,10 @@ async def clean(dial: Dial, host: Host, python: str, order: m.Clean) -> m.Cleane
         return cleaned
 
 
-async def login_problem(dial: Dial, host: Host, python: str) -> str:
+async def login_problem(dial: Dial, host: Host, python: str, needs_python: bool) -> str:
     """Empty if orch can run there."""
     try:
         await clean(dial, host, python, m.Clean(dry_run=True))
     except DialError as error:
-        return str(error)
+        return "" if isinstance(error, BootError) and not needs_python else str(error)
     return ""

@@ -14,7 +14,7 @@ from orch.model.plan import Placement
 from orch.model.spec import Notify
 from orch.runtime.runner import Runner
 from orch.store.home import Home
-from orch.store.reading import LogText
+from orch.store.reading import LogText, View
 from orch.store.store import Store
 from orch.transport import visit
 from orch.transport.dialer import Dialer
@@ -108,7 +108,9 @@ def _trial(launch: Launch, source: str, **changes: object) -> Iterator[Runner]:
 
 
 def _output(runner: Runner, rank: int | None = None) -> str:
-    return (LogText(runner.journal.folder, runner.report(), None, rank).read(64 << 20) or b"").decode(errors="replace")
+    return (LogText(runner.journal.folder, runner.report(), None, View(rank)).read(64 << 20) or b"").decode(
+        errors="replace"
+    )
 
 
 async def try_all_reduce(launch: Launch) -> Result:

@@ -18,7 +18,7 @@ from orch.model.text import parse_ranks
 from orch.runtime.client import LocalClient
 from orch.runtime.jobs import Jobs
 from orch.runtime.service import Service
-from orch.store.reading import PAGE
+from orch.store.reading import PAGE, View
 
 from . import models, streams
 
@@ -64,14 +64,14 @@ def read_routes(jobs: Jobs) -> APIRouter:
         tail: MaybeCount = None,
         limit: Annotated[int, Query(ge=1, le=16 * PAGE)] = PAGE,
         follow: bool = False,
+        timestamps: bool = False,
         ranks: Annotated[str | None, Query(max_length=2000, description="Only these, as in 0,8-11.")] = None,
     ) -> Response:
         """About `limit` bytes from `offset`, or from `tail` bytes before the end. Pass the header X-Next-Offset as the
         next `offset`. With `follow`, the response stays open until the attempt ends."""
         report = await jobs.report(id)
-        text = await jobs.store.open_output(
-            report, attempt, rank, offset, tail, parse_ranks(ranks, report["world_size"])
-        )
+        view = View(rank, parse_ranks(ranks, report["world_size"]), timestamps, tail)
+        text = await jobs.store.open_output(report, attempt, view, offset)
         if follow:
             return StreamingResponse(streams.follow_logs(jobs, id, text), media_type=_TEXT)
         data = b""
