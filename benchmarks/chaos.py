@@ -24,6 +24,9 @@ def play(seeds):
             ending = cause["kind"] if cause else "success" if played.report else "launcher killed"
             tally.update([f"ended in {ending}", f"rounds where {len(played.struck)} faults landed"])
             tally["rounds with shared ssh connections"] += bool(played.sharing)
+            tally["rounds with standbys"] += played.warm
+            tally["rounds with a warm restart"] += played.went_warm
+            tally["rounds that shrank"] += bool(played.report and played.report["world_size"] < 4)
             tally.update(key for phase, fault, _ in played.struck for key in (f"fault {fault}", f"phase {phase}"))
     return tally
 

@@ -25,9 +25,9 @@ def middle(values):
 
 
 def reset(site):
-    for pid in site.processes():
+    for pid in site.processes().keys() - site.find("head", "delay.py"):
         site.kill(pid)
-    site.assert_empty()
+    site.assert_empty(ignore=["delay.py"])
     for path in (*site.home.glob("started.*"), *site.home.glob("go")):
         path.unlink()
 
@@ -38,6 +38,8 @@ def launch_and_crash(options):
         launchers = [name for name in ("orch", "mpirun", "pdsh", *slow) if name in options.launchers]
         starts, ends = ({name: [] for name in launchers} for _ in range(2))
         with Site(hosts) as site:
+            if options.delay:
+                site.delay(options.delay / 1000)
             for run in range(options.runs):
                 for name in launchers if run < 3 else set(launchers) - set(slow):
                     running, start = launch(name, site)
@@ -117,6 +119,7 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--hosts", type=int, nargs="+", default=[8, 32])
     parser.add_argument("--launchers", nargs="+", default=["orch", "mpirun", "pdsh", "deepspeed", "torchrun"])
+    parser.add_argument("--delay", type=float, default=0, help="ms added to the head's round trips, for `launch`")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--limit", type=float, default=90, help="seconds allowed after the crash")
     options = parser.parse_args()

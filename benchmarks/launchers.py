@@ -49,5 +49,5 @@ def time_to_clean(site, running, strike, limit):
     """Seconds from the strike until the launcher has exited and all hosts are empty, or None."""
     struck = time.monotonic()
     strike()
-    clean = wait_for(lambda: not running.running and not site.left(), limit, 0.005)
+    clean = wait_for(lambda: not running.running and not site.left(ignore=["delay.py"]), limit, 0.005)
     return time.monotonic() - struck if clean else None

@@ -101,7 +101,7 @@ async def drive(size, trouble):
         launch = submission.resolve(JobSpec(script="train.py"), hostfile.parse(f"n[1-{size}] slots=8", "").hosts, {})
         home = Home(Path(folder))
         home.create()
-        home.job(launch.id).create(launch.spec)
+        home.job(launch.id).create(launch)
         runner = Runner(launch, Store(home), dial)
         runner.begin(launch)
         running = asyncio.create_task(runner.run())

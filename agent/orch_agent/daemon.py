@@ -10,7 +10,7 @@ import struct
 import time
 from contextlib import suppress
 
-from .contain import ownership, procs, reaper, signalling
+from .contain import buildlocks, ownership, procs, reaper, signalling
 from .contain.children import Children
 from .contain.lease import Lease
 from .contain.resume import TURN, ResumeTimer
@@ -41,6 +41,7 @@ class Agent:
         self._drained = self._killed = False
         stop_signal = signal.Signals["SIG" + attach.stop_signal]
         self._graceful = signalling.GracefulStop(stop_signal)
+        self._build_locks = buildlocks.BuildLocks()
         self._lease = Lease(self._now, attach.lease, attach.grace)
         self._resume_timer = ResumeTimer()
         self._loop = loop = Loop()
@@ -64,7 +65,7 @@ class Agent:
 
     def run(self) -> None:
         try:
-            while not (self._empty and self._lease.may_exit(self._now)):
+            while not (self._empty and self._lease.may_exit(self._now, self._ranks.have_succeeded)):
                 self._turn()
         except Exception as error:
             import traceback
@@ -89,6 +90,7 @@ class Agent:
         if self._lease.expired(self._now):
             self._expire()
         self._loop.dispatch(ready)
+        self._lease.roam(self._probe_server.joint, self._now)
         if self._uplink.bytes_heard > heard_before:
             self._lease.hear_bytes(self._now, self._launcher.syncing)
         if self._guardian_knows != self._lease.end:
@@ -126,6 +128,8 @@ class Agent:
             self._restate(order.received)
         elif isinstance(order, m.Lease):
             self._lease.renew(order.echo, order.seconds, self._now)
+        elif isinstance(order, m.Roam):
+            self._lease.absence = order.seconds
         elif isinstance(order, m.Credit):
             self._ranks.backlog.credit(order.seq, self._now)
         elif isinstance(order, (m.Stop, m.Kill, m.Release)):
@@ -147,7 +151,7 @@ class Agent:
         elif isinstance(order, m.DebugLine):
             self._probe_server.debuggers.answer(order)
         else:
-            if isinstance(order, m.Start):
+            if isinstance(order, m.Start) and not order.standby:
                 self._lease.start_ranks()
                 if self._lease.expired(self._now):
                     self._expire()
@@ -155,7 +159,8 @@ class Agent:
 
     def _state(self, fact: m.Message) -> None:
         """Say something that every later link is told too."""
-        self._facts[type(fact), fact.rank if isinstance(fact, m.Outcome) else 0] = fact
+        part = fact.rank if isinstance(fact, m.Outcome) else isinstance(fact, m.Health) and fact.moment == "launch"
+        self._facts[type(fact), part] = fact
         self._uplink.send(fact)
 
     def _restate(self, received: int) -> None:
@@ -204,6 +209,7 @@ class Agent:
         if not nothing_left:
             if self._now < self._next_round:
                 return
+            self._build_locks.look(self._probe_server.pids)
             if self._now < self._lease.kill_at:
                 probed = {pid: self._probe_server.pid(rank) for rank, pid in self._ranks.started.items()}
                 self._graceful.advance(probed, spared=self._ranks.finishing())
@@ -215,6 +221,15 @@ class Agent:
             self._next_round = time.monotonic() + (0.001 if self._now - self._lease.kill_at < 1 else 0.02)
             if not self._lease.gives_up(self._now):
                 return
+            unkillable = [pid for pid in unkillable if pid not in self._children.helpers]
+            if unkillable and all(map(procs.is_exiting, unkillable)) and not self._lease.gives_up(self._now, True):
+                if (m.Exiting, 0) not in self._facts:
+                    self._state(m.Exiting(sorted(unkillable)))
+                return
+        elif held := self._build_locks.take():
+            self._loop.in_thread(lambda: buildlocks.release(held))
+            self._children.wait_for_threads()
+            return
         self._ranks.close_output()
         self._state(m.Empty(sorted(unkillable), self._killed))
 
@@ -231,7 +246,7 @@ class Agent:
             any(pulse["snapshot"] and pulse["waiting"] for pulse in pulses)
         )
         self._ranks.oom.evidence(self._now)
-        self._launcher.mention_delay(self._now)
+        self._launcher.tick(self._now)
         if self._uplink.connected:
             usage = self._launcher.usage.sample(
                 {self._probe_server.pid(r) or pid for r, pid in running.items()}, self._now

@@ -7,6 +7,7 @@ The checkpoint folder must be on a filesystem that all nodes share.
 import argparse
 import hashlib
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -33,12 +34,17 @@ config = {"train_micro_batch_size_per_gpu": 16, "zero_optimization": {"stage": 2
 engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters(), 0.01), config=config)
 rank, world = dist.get_rank(), dist.get_world_size()
 
-marker = options.checkpoints / "complete"
+marker, done = options.checkpoints / "complete", 0
 if marker.exists():
-    engine.load_checkpoint(options.checkpoints, marker.read_text())
-    print(f"resumed from step {engine.global_steps}")
+    tag = marker.read_text()
+    # ZeRO's optimizer shards fit only the world size that saved them. With another, the optimizer starts afresh here.
+    # DeepSpeed's universal checkpoints can carry it over.
+    resized = len(list((options.checkpoints / tag).glob("*optim_states.pt"))) != world
+    engine.load_checkpoint(options.checkpoints, tag, load_module_only=resized)
+    done = int(tag.removeprefix("step"))
+    print(f"resumed from step {done}")
 
-for step in range(engine.global_steps + 1, options.steps + 1):
+for step in range(done + 1, options.steps + 1):
     if step == options.crash_at and rank == world - 1:
         raise RuntimeError("this crash is staged")
     inputs = torch.randn(16, 32, generator=torch.Generator().manual_seed(step * world + rank)).to(engine.device)
@@ -47,6 +53,9 @@ for step in range(engine.global_steps + 1, options.steps + 1):
     engine.step()
     time.sleep(options.pause)
     if step % options.save_every == 0:
+        if rank == 0:  # an attempt with more ranks may have begun this checkpoint
+            shutil.rmtree(options.checkpoints / f"step{step}", ignore_errors=True)
+        dist.barrier()
         engine.save_checkpoint(options.checkpoints, f"step{step}", save_latest=False)
         dist.barrier()
         if rank == 0:

@@ -22,7 +22,7 @@ def test_every_route_with_no_token_a_wrong_one_and_the_read_token(site):
     server.wait(job)
     paths = server.request("GET", "/openapi.json", token=None).json()["paths"]
     routes = [(method.upper(), path) for path, methods in paths.items() for method in methods if path not in OPEN]
-    assert len(routes) == 13
+    assert len(routes) == 15
     agent = site.orch("token", "--agent").out.strip()
     for method, path in routes:
         path = path.format(id=job, host="n1")
@@ -129,6 +129,7 @@ def test_schemathesis_finds_no_server_error(make_site):
     ]
     for config, only in ((["--config-file", "known.toml"], ["--include-path-regex", r"\{id\}"]), ([], [])):
         schema = "http://127.0.0.1:8470/openapi.json"
-        run = site.start("schemathesis", *config, "run", schema, *only, *options).finish(0)
+        run = site.start("schemathesis", *config, "run", schema, *only, *options).finish()
+        assert run.status == 0, server.err[-3000:] + run.out[-3000:]
         assert re.search(r"\d{3,} generated", run.out), run.out
     assert "Traceback" not in server.err

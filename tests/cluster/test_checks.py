@@ -10,7 +10,8 @@ case "$1" in
     echo "0, GPU-11111111-aaaa, NVIDIA H100 80GB HBM3"
     [ "$(hostname)" = n2 ] || echo "1, GPU-22222222-bbbb, NVIDIA H100 80GB HBM3" ;;
 --query-compute-apps=*) [ "$(hostname)" != n3 ] || echo "GPU-22222222-bbbb, 4242, 70000, python" ;;
-*) while :; do echo "0, GPU-11111111-aaaa, 90, 1024"; echo "1, GPU-22222222-bbbb, 70, 1024"; sleep 1; done ;;
+*utilization*)
+    while :; do echo "0, GPU-11111111-aaaa, 90, 1024"; echo "1, GPU-22222222-bbbb, 70, 1024"; sleep 1; done ;;
 esac
 """
 

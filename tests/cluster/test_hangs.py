@@ -83,7 +83,7 @@ def test_a_stall_is_a_warning_that_names_the_late_rank_and_stacks_agree(site):
     command.said("rank 1 on n2 is at job.py:9, while ranks 0,2 wait in a collective at job.py:15")
     groups = json.loads(site.orch("stacks", "--json").out)["groups"]
     assert [(group["ranks"], group["where"]) for group in groups] == [([1], "job.py:9"), ([0, 2], "job.py:15")]
-    assert "ranks 0,2 on n[1-2] at job.py:15" in site.orch("stacks", site.orch("ls").out.split()[9][:5]).out
+    assert "ranks 0,2 on n[1-2] at job.py:15" in site.orch("stacks", site.orch("ls").out.splitlines()[1][:5]).out
     site.go()
     command.finish(0)
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 
 import pytest
 
@@ -27,22 +28,29 @@ def test_zero2_example_trains_and_ends_cleanly_when_a_rank_raises(site):
     site.assert_empty()
 
 
-def test_zero2_example_survives_a_killed_rank_and_a_dead_node(make_site):
+def test_zero2_example_survives_a_killed_rank_warm_and_goes_on_from_three_nodes_to_two(make_site):
     site = make_site(3)
     shutil.copytree(ZERO2, site.home, dirs_exist_ok=True)
     site.hostfile({"n1": 1, "n2": 1, "n3": 1})
-    policy = ["--set", "restart={max: 3, spares: 1}", "--set", "node_timeout=6s", "--set", "grace=2s"]
-    calm = weights(site.submit(*policy, "--set", "args=[--checkpoints, calm]").finish(0))
-    command = site.submit(*policy, "--set", "args=[--pause, 0.15]")
-    command.said("step 10 loss")
-    site.kill(*site.find("n1", "train.py"))
-    command.said("step 30 loss")
-    site.power_off("n2")
-    command.finish(0)
-    assert weights(command) == calm and len(set(calm)) == 1
-    assert command.out.count("resumed from step") == 4
-    assert [past["cause"]["kind"] for past in site.report["history"]] == ["signal", "node_lost"]
+    calm = weights(site.submit("--set", "args=[--checkpoints, calm, --steps, 30]").finish(0))
+    policy = ["--set", "restart={max: 1, warm: true, min_nodes: 2}", "--set", "node_timeout=6s", "--set", "grace=2s"]
+
+    def strike(steps, blow):
+        """Training is held still until the standbys are ready."""
+        command = site.submit(*policy, "--set", f"args=[--pause, 0.15, --steps, {steps}]")
+        command.said(f"step {steps - 20} loss", 150)
+        rank = min(site.find("n2", "train.py"))
+        site.kill(rank, signal.SIGSTOP)
+        command.said("standbys are ready on n[1-3]", 150)
+        blow(rank)
+        return command.finish(0)
+
+    command = strike(30, site.kill).said("3 ranks running on 3 nodes, 3 warm")
+    assert weights(command) == calm and len(set(calm)) == 1 and "resumed from step" in command.out
+    command = strike(60, lambda rank: site.power_off("n2")).said("the world size changes from 3 to 2")
+    assert len(weights(command)) == 2 and len(set(weights(command))) == 1 and "step 60 loss" in command.out
     assert [node["host"] for node in site.report["nodes"]] == ["n1", "n3"]
+    assert site.report["history"][0]["times"]["first_collective"] > 0
     site.assert_empty()
 
 

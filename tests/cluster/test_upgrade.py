@@ -32,7 +32,9 @@ def test_an_upgrade_from_the_release(site):
     site.job("print('attempt', attempt)\nif last: raise ValueError(attempt)\ntime.sleep(600)", restart={"max": 1})
     site.submit(env=old).finish(1)
     finished = site.report["id"]
-    for words in ("status --json", "ls --json", "logs", "logs --attempt 1 --rank 1"):
+    (row,), (released_row,) = (json.loads(site.orch("ls", "--json", env=env).out) for env in (None, old))
+    assert row.items() >= released_row.items()
+    for words in ("status --json", "logs", "logs --attempt 1 --rank 1"):
         assert site.orch(*words.split()).out == site.orch(*words.split(), env=old).out != ""
 
     server = Server(site, env=old)

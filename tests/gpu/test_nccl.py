@@ -67,3 +67,13 @@ ON_NCCL = ["barrier-in-finally", "caught-and-lingering", "lone-evaluation", "dup
 def test_mistake(site, on_gpu, name):
     on_gpu(f"mistakes.py {MISTAKES[name].case}", 2, timeout=150, **MISTAKES[name].keys).finish(seconds=170)
     MISTAKES[name].check(site.report)
+
+
+def test_an_ecc_error_costs_one_attempt_and_the_node(make_site):
+    site = make_site(3)
+    site.hostfile({"n1": 1, "n2": 1, "n3": 1})
+    policy = {"max": 3, "spares": 1, "backoff": 0}
+    site.run(program="gpu_train.py", args=["ddp", "ecc", "1"], restart=policy, **gpu.simulated(site.home))
+    (past,) = site.report["history"]
+    assert (past["cause"]["kind"], [node["host"] for node in site.report["nodes"]]) == ("hardware", ["n1", "n3"])
+    assert "ECC" in site.orch("nodes").out

@@ -99,6 +99,8 @@ class Round:
         self.env = {"ORCH_HOME": "/run/nfs/orch" if "hang disk" in drawn else "/mnt/orch"}
         # If ssh is set to share connections, the phase in which the user logs in too.
         self.sharing = chance.choice([None, "launch", "running"]) if self.transport == "openssh" else None
+        self.warm, self.shrinks = chance.random() < 0.3, chance.random() < 0.25
+        self.restarts |= self.warm or self.shrinks
         self.own_session = None
         self.long_offline = False
         self.struck, self.undo = [], []
@@ -108,7 +110,7 @@ class Round:
 
     def __str__(self):
         mode = "server" if self.served else "attached"
-        choices = mode, self.transport, self.sharing, self.part, self.ending, self.restarts
+        choices = mode, self.transport, self.sharing, self.part, self.ending, self.restarts, self.warm, self.shrinks
         return f"seed {self.seed} {choices} {self.struck}"
 
     def transcript(self):
@@ -127,8 +129,9 @@ class Round:
         self.submit()
         for phase in PHASES:
             if phase == "running":
-                ranks = 4 - sum(fault == "freeze rank" for _, fault, _ in self.struck)
-                self.wait(lambda ranks=ranks: len(self.site.records()) >= ranks or self.over(), "the launch hangs")
+                self.wait(lambda: self.has_started() or self.over(), "the launch hangs")
+                if self.warm and self.chance.random() < 0.8:
+                    wait_for(lambda: "standbys are ready" in self.events(), 6, 0.05)
                 if self.sharing == "running":
                     self.log_in()
             if phase == "stopping":
@@ -138,7 +141,18 @@ class Round:
                 if self.land(fault, host, patience=0 if phase == "stopping" else 15):
                     self.struck.append((phase, fault, host))
         self.wait(self.over, "the job hangs")
+        self.went_warm = " warm" in self.events()
         self.judge()
+
+    def has_started(self):
+        records = self.site.records().values()
+        world = min((int(record["env"]["WORLD_SIZE"]) for record in records), default=4)
+        return len(records) >= world - sum(fault == "freeze rank" for _, fault, _ in self.struck)
+
+    def events(self):
+        if not self.served:
+            return self.command.err
+        return "".join(path.read_text() for path in self.site.path("head", "/mnt/orch").glob("jobs/*/events.jsonl"))
 
     def log_in(self):
         """A session of the user's own, which nothing that happens to the job may end."""
@@ -149,9 +163,11 @@ class Round:
     def submit(self):
         site = self.site
         settings = {"restart": {"max": self.restarts, "backoff": 0}, "ssh": {"transport": self.transport}}
+        settings["restart"] |= {"warm": self.warm, "min_nodes": 1 if self.shrinks else None}
         settings["ssh"]["options"] = SHARED if self.sharing else []
         settings |= {"node_timeout": self.lease, "grace": GRACE, "start_timeout": 30, "hang": {"kill_after": 6}}
         site.job(RANK, args=[self.part, self.ending], setup="sleep 0.2", **settings)
+        site.write("job.py", "import iniconfig  # a library, for standbys\n" + (site.home / "job.py").read_text())
         if self.served:
             self.server = Server(site, env=self.env)
             self.job = self.server.submit()
@@ -274,10 +290,11 @@ class Round:
             assert self.report and self.report["exit_code"] == self.command.status, f"status {self.command.status}"
         assert self.report or "kill coordinator" in faults
         if self.report:
+            doubted = any(warning["kind"] == "standby" for warning in self.report["warnings"])
             for node in self.report["nodes"]:
-                ranks = [
-                    entry for entry in self.theirs(node["host"]).values() if "job.py" in entry[2] or "601" in entry[2]
-                ]
+                found = self.theirs(node["host"]).items()
+                ranks = [pid for pid, entry in found if "job.py" in entry[2] or "601" in entry[2]]
+                ranks = [pid for pid in ranks if not (doubted and self.is_standby(pid))]
                 assert node["cleanup"] != "confirmed" or not ranks, f"{node['host']} was said to be clean"
             self.judge_verdict(faults)
         writes = (site.home / "writes").read_text() if (site.home / "writes").exists() else ""
@@ -290,33 +307,41 @@ class Round:
         if self.own_session and self.own_session[1]:
             assert self.own_session[0].running, "the user's own session was ended"
 
+    def is_standby(self, pid):
+        """A rank has the file `writes` open, and a standby has not."""
+        with suppress(OSError):
+            names = [path.readlink().name for path in Path(f"/proc/{pid}/fd").iterdir()]
+            return b"ORCH_STANDBY=" in Path(f"/proc/{pid}/environ").read_bytes() and "writes" not in names
+        return True
+
     def judge_verdict(self, faults):
         cause, attempt = self.report["cause"], self.report["attempts"]
-        kind = cause and cause["kind"]
+        kind, world = cause and cause["kind"], self.report["world_size"]
         harmful = [
             (fault, host)
             for phase, fault, host in self.struck
             if fault not in HARMLESS and (fault not in HARMLESS_ONCE_RUNNING or phase == "launch" or self.restarts)
         ]
         if kind is None:
-            assert len(list(self.site.home.glob(f"done.{attempt}.*"))) == 4, "success, but a rank did not finish"
+            assert len(list(self.site.home.glob(f"done.{attempt}.*"))) == world, "success, but a rank did not finish"
         elif kind in ("node_lost", "launch"):
             hit = {host for fault, host in harmful if "rank" not in fault and fault != "unplug head"}
             # A peer cannot reach a master that is cut off or dead.
             everyone = any("coordinator" in fault for fault in faults) or ("n1" in hit and kind == "launch")
             assert everyone or "unplug head" in faults or set(cause["hosts"]) <= hit, "a sound host was blamed"
             if [fault for fault, _ in harmful] == ["unplug head"] and self.long_offline:
-                assert kind == "launch" or cause["hosts"] == ["n1", "n2"], "one node was blamed for an offline head"
+                assert kind == "launch" or len(cause["hosts"]) == world // 2, "one node was blamed for an offline head"
                 assert not list(self.site.path("head", "/mnt/orch/bad-nodes").glob("*")), "a sound host was marked"
         else:
             true = {
-                "exception": self.ending == "crash" and cause["ranks"] == [3],
+                "exception": self.ending == "crash" and cause["ranks"] == [world - 1],
                 "cancelled": self.ending == "cancel",
                 "signal": "kill rank" in faults and (set(cause["ranks"]) <= self.killed_ranks or not self.killed_ranks),
                 "stall": "freeze rank" in faults,
             }
             assert true.get(kind), "the verdict is false"
         if not harmful:
+            assert world == 4, "a healthy job lost a node"
             expected = {"succeed": None, "crash": None if self.restarts else "exception", "cancel": "cancelled"}
             assert kind == expected[self.ending], "a healthy job was disturbed"
 

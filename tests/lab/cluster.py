@@ -145,6 +145,21 @@ class Cluster:
         queue = f"tbf rate {rate} burst 16k latency 200ms" if rate else "pfifo"
         self.shell(host, f"tc qdisc replace dev {'switch' if host == 'head' else 'eth0'} root {queue}")
 
+    def delay(self, seconds):
+        """Add this to every round trip between the head and a node. The kernel here need not have netem."""
+        line = self.popen(
+            "head", [sys.executable, Path(__file__).with_name("delay.py"), seconds], stdout=subprocess.PIPE
+        )
+        line.stdout.readline()
+        self.shell(
+            "head",
+            "for key in ip_forward=1 conf/slow/accept_local=1 conf/all/rp_filter=0 conf/slow/rp_filter=0; do "
+            "echo ${key#*=} > /proc/sys/net/ipv4/${key%=*}; done; ip link set slow up txqueuelen 10000; "
+            f"ip route add default dev slow src {self.address('head')} table 9; "
+            f"ip rule add iif lo to {self.address('head')}/16 table 9",
+        )
+        return line
+
     def power_off(self, node):
         self.unplug(node)
         self.kill(self._first(node))

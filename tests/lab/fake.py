@@ -30,6 +30,15 @@ class Cluster:
         self.links = []
         self.cut = set()  # hosts whose packets are dropped; "head" drops all
         self.starts = []
+        self.readings = lambda agent, moment: None  # what a node's GPUs say, if it has any
+
+    def all_reduce(self, size, since):
+        """It needs every rank of an attempt, and no coordinator."""
+        for attempt in {agent.attach.attempt for _, agent in self.starts}:
+            agents = [agent for _, agent in self.starts if agent.attach.attempt == attempt]
+            if sum(len(agent.running) for agent in agents) == size(attempt):
+                for agent in agents:
+                    agent.lease.roam(since + agent.skew, agent.now)
 
     def reaches(self, host):
         return not self.cut & {host, "head"}
@@ -45,7 +54,7 @@ class Cluster:
         return self.links[-1]
 
     def agent(self, host):
-        return self.agents[max(key for key in self.agents if key[0] == host)]
+        return [agent for key, agent in self.agents.items() if key[0] == host][-1]
 
     @property
     def running(self):
@@ -112,7 +121,7 @@ class Agent:
         self.skew = 1000 * len(cluster.agents)  # no two clocks agree
         self.lease, self.backlog = Lease(self.now, attach.lease, attach.grace), Backlog()
         self.link, self.epoch, self.lives = None, -1, True
-        self.running, self.facts, self.orders = set(), {}, []
+        self.running, self.facts, self.orders, self.successes = set(), {}, [], 0
         cluster.clock.later(0, self._beat)
 
     @property
@@ -134,8 +143,13 @@ class Agent:
     def exit(self, rank, status=0, raised=None, told=False):
         if rank in self.running:
             self.running.remove(rank)
+            self.successes += not status and not self.lease.stopping
             self.state(m.Outcome(rank, True, status, told, error=raised and error(*raised)))
             self._turn()
+
+    def read_health(self, moment):
+        if readings := self.cluster.readings(self, moment):
+            self.say(m.Health(moment, readings))
 
     def link_closed(self, link):
         if link is self.link:
@@ -154,6 +168,8 @@ class Agent:
         self.lease.hear_bytes(self.now)
         if isinstance(order, m.Lease):
             self.lease.renew(order.echo, order.seconds, self.now)
+        elif isinstance(order, m.Roam):
+            self.lease.absence = order.seconds
         elif isinstance(order, m.Credit):
             self.backlog.credit(order.seq, self.now)
         elif isinstance(order, m.Stop | m.Kill | m.Release):
@@ -182,6 +198,8 @@ class Agent:
 
     def _launch(self, order):
         if isinstance(order, m.Prepare):
+            if order.gate is not None:
+                self.read_health("gate")
             self.state(m.Prepared("/", ["198.18.0.1"], 1234, "word"))
         elif isinstance(order, m.Reach):
             self.state(m.Reached([] if (m.Started, 0) in self.facts else order.addresses[:1]))
@@ -195,6 +213,7 @@ class Agent:
             self.cluster.starts.append((job, self))
             self.running = {rank for rank, *_ in order.ranks}
             self.state(m.Started(sorted(self.running), order.master, 1234))
+            self.read_health("launch")
             for rank in sorted(self.running):
                 self.cluster.program(self, rank)
 
@@ -234,7 +253,8 @@ class Agent:
             self.state(m.Empty([]))
         if (m.Empty, 0) in self.facts and self.backlog.all_sent and (m.Drained, 0) not in self.facts:
             self.state(m.Drained())
-        if (m.Empty, 0) in self.facts and self.lease.may_exit(self.now) and self.lives:
+        succeeded = self.successes and self.successes == len(self.facts[m.Started, 0].pids)
+        if (m.Empty, 0) in self.facts and self.lease.may_exit(self.now, succeeded) and self.lives:
             self.lives, link, self.link = False, self.link, None
             if link:
                 link.end()

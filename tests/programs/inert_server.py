@@ -21,9 +21,9 @@ async def nowhere(host, python):
 
 
 class Inert(Service):
-    async def submit(self, spec, request, environ, folder):
+    async def submit(self, spec, *details):
         harmless = spec.model_copy(update={"notify": Notify(), "sync": False, "start_timeout": 0.1})
-        return await super().submit(harmless, request, environ, folder)
+        return await super().submit(harmless, *details)
 
 
 async def main():

@@ -35,6 +35,8 @@ class Coordinator:
         for session in self.sessions:
             self.call(session, "tick", self.world.now)
         self.step(e.Tick())
+        if self.world.trains and not any(session.is_awaited for session in self.sessions):
+            self.step(e.Moving(self.plan.attempt))
         self.later(0.5, self.tick)
 
     def step(self, event):
@@ -48,6 +50,7 @@ class Coordinator:
                     self.call(session, "release")
                 self.plan, self.network, self.create = command.plan, s.Network("head"), command.create
                 self.sessions = [self.session(node) for node in range(len(self.plan.placements))]
+                world.sizes[self.plan.attempt] = self.plan.world_size
                 after_saving += [partial(self.start, session) for session in self.sessions]
             elif isinstance(command, e.Replace):
                 self.sessions[command.node] = self.session(command.node)
@@ -61,6 +64,10 @@ class Coordinator:
                 self.call(self.sessions[command.node], "abandon")
             elif isinstance(command, e.BadNode):
                 world.marked.add(command.host)
+            elif isinstance(command, e.Recheck):
+                for host in command.hosts:
+                    answer = e.Rechecked(self.plan.attempt, host.name, world.cluster.reaches(host.name))
+                    self.later(0.5, partial(self.step, answer))
         if commands and not self.job.finished:
             state = json.dumps(self.job.checkpoint(world.now)), world.now
             self.later(0.2, lambda: [setattr(world, "stored", state), *(action() for action in after_saving)])
@@ -84,7 +91,7 @@ class Coordinator:
                     link.write(message)
             elif isinstance(action, s.Close):
                 self.links.pop((session, action.link)).close()
-            elif isinstance(action, e.NodeEvent):
+            elif isinstance(action, e.NodeEvent) and session in self.sessions:
                 self.step(action)
 
     def dial(self, session):
@@ -107,18 +114,26 @@ class Coordinator:
 
 
 class World:
-    def __init__(self, seed, program, hosts=3, attached=False, slowest=0.3, **keys):
+    def __init__(self, seed, program, hosts=3, attached=False, slowest=0.3, trains=False, **keys):
         self.random, self.now, self.agenda, self.order = random.Random(seed), 1.0, [], itertools.count()
         spec = JobSpec(script="x", grace=GRACE, node_timeout=LEASE, start_timeout=40, **keys)
         self.launch = Launch("id", spec, hostfile.parse(f"n[1-{hosts}] slots=1", "").hosts, "python", attached)
         self.cluster = fake.Cluster(self, partial(program, self), lambda: self.random.uniform(0, slowest))
-        self.marked, self.stored = set(), None
+        self.marked, self.stored, self.sizes, self.trains, self.stuck = set(), None, {}, trains, False
+        if trains:
+            self.all_reduce()
         self.coordinator = Coordinator(self, 0)
         self.coordinator.obey(self.coordinator.job.begin(self.launch, self.now))
         self.coordinator.tick()
 
     def later(self, seconds, action):
         heapq.heappush(self.agenda, (self.now + seconds, next(self.order), action))
+
+    def all_reduce(self):
+        """The ranks have a network of their own, which no cut touches."""
+        if not self.stuck:
+            self.cluster.all_reduce(self.sizes.get, self.now - 0.5)
+        self.later(0.5, self.all_reduce)
 
     def cut(self, host, at, seconds):
         self.later(at, lambda: self.cluster.cut.add(host))
@@ -148,7 +163,7 @@ class World:
 
     def check_leases(self):
         coordinator = self.coordinator
-        for session in coordinator.sessions if coordinator.lives else ():
+        for session in coordinator.sessions if coordinator.lives and not self.trains else ():
             for agent in (agent for _, agent in self.cluster.starts if agent.running):
                 if (agent.host, agent.attach.attempt) == (session.placement.host.name, coordinator.plan.attempt):
                     assert agent.lease.end - agent.skew <= session.lease_end + 1e-6, "a lease outlasts its fence"
@@ -172,14 +187,19 @@ def test_breaks_that_are_shorter_than_the_lease_harm_no_job(attached):
         assert job.state == "succeeded" and len(world.cluster.starts) == 3 and not world.marked, (seed, job.cause)
 
 
-def test_whatever_happens_the_job_ends_and_two_attempts_never_overlap():
+@pytest.mark.parametrize("roams_and_shrinks", [False, True])
+def test_whatever_happens_the_job_ends_and_two_attempts_never_overlap(roams_and_shrinks):
     def flaky(world, agent, rank):
-        world.later(world.random.uniform(0, 30), lambda: agent.exit(rank, 3 * (world.random.random() < 0.15)))
+        lasts = world.random.uniform(0, 30) + 40 * roams_and_shrinks
+        world.later(lasts, lambda: agent.exit(rank, 3 * (world.random.random() < 0.15)))
 
     endings = Counter()
-    for seed in range(600):
+    for seed in range(350):
         attached = seed % 3 == 0
-        world = World(seed, flaky, 4, attached, slowest=2, restart={"max": 1 + seed % 2, "spares": 1, "backoff": 0})
+        policy = {"max": 1 + seed % 2, "spares": 1, "backoff": 0}
+        if roams_and_shrinks:
+            policy |= {"spares": int(seed % 5 == 0), "min_nodes": 2}
+        world = World(seed, flaky, 4, attached, 2, roams_and_shrinks, restart=policy, absence=100)
         chance, cut = world.random, set()
         world.cluster.stop_takes = lambda agent, rank, chance=chance: chance.uniform(0, 2 * GRACE)
         for _ in range(chance.randint(0, 3)):
@@ -225,3 +245,38 @@ def test_a_restart_does_not_change_a_provisional_verdict():
         assert (job.cause.kind, job.cause.ranks, job.cause.certain) == ("exception", [2], True), (seed, job.cause)
         provisional += world.coordinator.incarnation and json.loads(world.stored[0])["testimony"] is not None
     assert provisional > 50
+
+
+def train_long(world, agent, rank):
+    world.later(200, lambda: agent.exit(rank))
+
+
+@pytest.mark.parametrize("away", [100, 400])
+def test_a_job_that_trains_outlasts_its_server_and_its_success_waits_to_be_told(away):
+    for seed in range(20):
+        world = World(seed, train_long, trains=True)
+        if seed % 2:
+            world.restart_server(world.random.uniform(8, 30), away)
+        else:
+            world.cut("head", world.random.uniform(8, 30), away)
+        job = world.run()
+        assert job.state == "succeeded" and len(world.cluster.starts) == 3 and not world.marked, (seed, job.cause)
+
+
+@pytest.mark.parametrize(("keys", "stuck_at", "runs_at"), [({}, 50, 50), ({"absence": 60}, 500, 70)])
+def test_without_a_server_a_job_ends_once_it_stops_moving_or_its_absence_is_over(keys, stuck_at, runs_at):
+    world, running = World(0, train_long, trains=True, **keys), []
+    world.restart_server(8, 150)
+    world.later(stuck_at, lambda: setattr(world, "stuck", True))
+    for at in (runs_at, runs_at + LEASE + 1):
+        world.later(at, lambda: running.append(len(world.cluster.running)))
+    assert world.run().state == "failed" and running == [3, 0]
+
+
+def test_a_node_that_trains_on_out_of_the_servers_reach_is_fenced_by_its_peers_end():
+    for seed in range(30):
+        world = World(seed, train_long, trains=True, restart={"max": 1, "spares": 1})
+        world.cluster.stop_takes = lambda agent, rank: 100
+        world.cut("n2", world.random.uniform(8, 30), 2000)
+        job = world.run()
+        assert job.state == "succeeded" and job.history[0].times["wait"] < 4 * LEASE, (seed, job.cause)

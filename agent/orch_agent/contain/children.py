@@ -19,6 +19,7 @@ _TIDYING = 1.0  # seconds that a worker thread gets to notice a stop, and to rem
 class Children:
     def __init__(self, loop: Loop) -> None:
         self.closed = False  # once stopping, nothing new may start
+        self.helpers: set[int] = set()  # children of our own, such as nvidia-smi, that a sick driver may never let go
         self._wait_until = 0.0
         self._starting: set[int] = set()  # threads that are in `start`
         self._loop = loop
@@ -26,7 +27,13 @@ class Children:
         self._early: dict[int, int] = {}  # exits collected before the starting thread could name its child
 
     def close(self) -> None:
-        self.closed, self._wait_until = True, time.monotonic() + _TIDYING
+        self.closed = True
+        self.wait_for_threads()
+        for pid in list(self.helpers):
+            procs.send(-pid, signal.SIGKILL)
+
+    def wait_for_threads(self) -> None:
+        self._wait_until = time.monotonic() + _TIDYING
 
     def start(self, argv: Sequence[str], env: dict[str, str], **options: Any) -> int:
         """Start a child in its own session. The kernel kills its group if the agent dies."""
@@ -36,7 +43,7 @@ class Children:
         finally:
             self._starting.remove(threading.get_ident())
 
-    def _start(self, argv: Sequence[str], env: dict[str, str], **options: Any) -> int:
+    def _start(self, argv: Sequence[str], env: dict[str, str], helper: bool = False, **options: Any) -> int:
         if self.closed:
             raise InterruptedError("the job is stopping")
         tripwire, held = os.pipe()  # `held` stays open for as long as the agent lives
@@ -44,6 +51,8 @@ class Children:
             options.setdefault("stdin", subprocess.DEVNULL)
             inherited = (tripwire, *options.pop("pass_fds", ()))
             child = subprocess.Popen(argv, env=env, start_new_session=True, pass_fds=inherited, **options)
+            if helper:
+                self._loop.call(lambda: self._add_helper(child.pid))
             child.returncode = 0  # or Popen would collect the exit itself when it is garbage
             try:
                 procs.signal_on_activity(tripwire, -child.pid, signal.SIGKILL)
@@ -81,9 +90,19 @@ class Children:
             self._early.clear()
         # A thread that hangs on a filesystem can start nothing once we have closed, and ends with the agent.
         threads_may_add = self._starting or not self.closed or time.monotonic() < self._wait_until
-        return reaper.reap(self._exited) and not (self._loop.busy_threads and threads_may_add)
+        empty = reaper.reap(self._exited) or (self.closed and not threads_may_add and self._only_helpers())
+        return empty and not (self._loop.busy_threads and threads_may_add)
+
+    def _add_helper(self, pid: int) -> None:
+        if (process := procs.read(pid)) and process.parent == os.getpid():  # or it has been collected already
+            self.helpers.add(pid)
+
+    def _only_helpers(self) -> bool:
+        family = procs.descendants(procs.table(), [os.getpid()]) if self.helpers else []
+        return bool(family) and all(process.group in self.helpers for process in family)
 
     def _exited(self, pid: int, status: int) -> None:
+        self.helpers.discard(pid)
         if pid in self._watchers:
             self._watchers.pop(pid)(status)
         else:

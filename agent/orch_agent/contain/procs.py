@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 SHELLS = {"sh", "bash", "dash", "ash", "zsh", "ksh", "csh", "tcsh", "fish", "busybox"}
+_PF_EXITING = 0x4
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 
 
@@ -76,6 +77,14 @@ def descendants(processes: dict[int, Process], roots: Iterable[int]) -> list[Pro
             found.append(child)
             queue.append(child.pid)
     return found
+
+
+def is_exiting(pid: int) -> bool:
+    """All of its threads are past their last instruction."""
+    with suppress(OSError):
+        stats = (read_file(f"/proc/{pid}/task/{thread}/stat") for thread in os.listdir(f"/proc/{pid}/task"))
+        return all(int(stat.rpartition(b") ")[2].split()[6]) & _PF_EXITING for stat in stats if stat)
+    return True
 
 
 def starved(pid: int) -> float:

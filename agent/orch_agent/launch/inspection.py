@@ -8,6 +8,7 @@ from functools import partial
 from tempfile import TemporaryFile
 
 from ..contain.children import Children
+from ..observe import health
 from ..protocol.messages import Facts
 from .environment import DEVICES
 from .prepare import Ready
@@ -67,7 +68,11 @@ def inspect(ready: Ready, children: Children, count: str) -> Facts:
             facts["versions"] = json.loads(text.splitlines()[-1] if worked else "")
         except (ValueError, IndexError):
             facts["python_error"] = text[-300:] or "it printed nothing"
-    if smi := which("nvidia-smi", ready.env, "/"):
+    smi = which("nvidia-smi", ready.env, "/")
+    facts["health"] = health.Meter(smi, ready.env, list(ready.devices), children).read(health.PATIENT)
+    if smi and facts["health"]["silent"]:
+        facts["gpu_error"] = f"no answer in {health.PATIENT:g} s"
+    elif smi:
         form = "--format=csv,noheader,nounits"
         worked, text = run(smi, "--query-gpu=index,uuid,name", form)
         facts.update({"gpus": text} if worked else {"gpu_error": text})

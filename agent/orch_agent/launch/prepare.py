@@ -17,6 +17,7 @@ class Ready(NamedTuple):
     python: str
     argv: list[str]
     env: dict[str, str]
+    devices: tuple[str, ...] = ()  # the job's GPUs, by index or UUID
 
 
 def prepare(order: Prepare, workdir: str, children: Children, enter: Callable[[Stage, str], None]) -> Ready:
@@ -49,4 +50,6 @@ def prepare(order: Prepare, workdir: str, children: Children, enter: Callable[[S
     elif not which(argv[0], env, workdir):
         fix = nearest(argv[0], os.path.join(workdir, argv[0])) or "check its path and mode"
         raise LaunchError("script", f"the command {argv[0]} is missing or not executable; {fix}")
-    return Ready(workdir, python, argv, env)
+    listed = env.get(environment.DEVICES)
+    devices = [str(slot) for slot in order.slots] if listed is None else listed.split(",")[: len(order.slots)]
+    return Ready(workdir, python, argv, env, tuple(device.strip() for device in devices))

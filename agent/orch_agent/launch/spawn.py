@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..contain import procs
 from ..contain.children import Children
@@ -23,9 +24,30 @@ _F_SETPIPE_SZ = 1031
 _GLOO = "GLOO_SOCKET_IFNAME"
 
 
-def start_ranks(
-    order: Start, ready: Ready, probe: tuple[str, str] | None, children: Children, homes: list[Home]
-) -> Iterator[Spawned]:
+class RankCommand(NamedTuple):
+    """All that it takes to start one rank."""
+
+    rank: int
+    argv: list[str]
+    env: dict[str, str]
+    workdir: str
+    log_path: str
+    bind: Callable[[], object]  # binds the calling thread, whose children inherit that
+
+    def start(self, children: Children, more: dict[str, str], files: tuple[int, ...]) -> Spawned:
+        self.bind()
+        pipes, ends = ({}, [_open_log(self.log_path)]) if self.log_path else _open_pipes()
+        log = LogFile(self.log_path, os.fstat(ends[0]).st_size) if self.log_path else None
+        try:
+            streams = {"stdout": ends[0], "stderr": ends[-1], "pass_fds": files}
+            pid = children.start(self.argv, {**self.env, **more}, cwd=self.workdir, **streams)
+        finally:
+            for end in ends:
+                os.close(end)
+        return Spawned(self.rank, pid, pipes, log)
+
+
+def commands(order: Start, ready: Ready, probe: tuple[str, str] | None, homes: list[Home]) -> Iterator[RankCommand]:
     """`probe` is the folder that holds it and the socket that it reports to."""
     shared = dict(ready.env)
     if order.shared_network and _GLOO not in shared and (interface := network.gloo_interface(order.master)):
@@ -42,21 +64,12 @@ def start_ranks(
         if order.own_device:
             environment.choose_devices(env, [local], "index")
             env["LOCAL_RANK"] = "0"
-        if homes:
-            homes[local].enter()
+        bind: Callable[[], object] = homes[local].enter if homes else lambda: None
         if shares:
             cores = shares[int(env["LOCAL_RANK"])]
-            os.sched_setaffinity(0, cores)  # of this thread only; the child inherits it
-            env["OMP_NUM_THREADS"] = str(len(cores))
+            bind, env["OMP_NUM_THREADS"] = partial(os.sched_setaffinity, 0, cores), str(len(cores))
         path = os.path.join(ready.workdir, f"{order.log_prefix}_rank{rank}.log") if order.log_prefix else ""
-        pipes, ends = ({}, [_open_log(path)]) if path else _open_pipes()
-        log = LogFile(path, os.fstat(ends[0]).st_size) if path else None
-        try:
-            pid = children.start(ready.argv + arguments, env, cwd=ready.workdir, stdout=ends[0], stderr=ends[-1])
-        finally:
-            for end in ends:
-                os.close(end)
-        yield Spawned(rank, pid, pipes, log)
+        yield RankCommand(rank, ready.argv + arguments, env, ready.workdir, path, bind)
 
 
 def _with_probe(path: str, probe: str, workdir: str) -> str:

@@ -30,6 +30,7 @@ class ProbeServer:
         self.name = name
         self.folder = ""
         self.importing = False  # since the last beat
+        self.joint = 0.0  # at or after this time, every rank of the job has taken part in a collective
         self.news = False  # a snapshot counts only once a beat has vouched for it
         self.probes: dict[int, Probe] = {}  # the one that speaks for each rank
         self.nested: dict[int, Probe] = {}  # the same for the workers of a rank that is a launcher, by their own ranks
@@ -54,6 +55,10 @@ class ProbeServer:
     def pid(self, rank: int) -> int:
         probe = self.probes.get(rank)
         return probe.pid if probe and probe.open else 0
+
+    @property
+    def pids(self) -> list[int]:
+        return [probe.pid for probe in self._watched.values() if probe.open]
 
     @property
     def world(self) -> int:
@@ -170,7 +175,10 @@ class ProbeServer:
         if kind == "hello":
             self._greet(probe, body)
         elif kind == "progress":
+            self.news |= bool(body["collectives"]) and not probe.progress["collectives"]  # so that it is timed well
             probe.progress = body
+        elif kind == "joint":
+            self.joint = max(self.joint, body)
         elif kind == "snapshot" and not probe.last:
             self._publish(probe, body)
             groups = body["groups"].values() if body else ()

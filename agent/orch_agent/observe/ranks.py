@@ -58,7 +58,12 @@ class Ranks:
         self._followed = 0.0
         self._lingering: set[int] = set()
         self._aborting: dict[int, bool] = {}  # whether each had been told to stop by then
+        self._successes = 0
         self.paused = False
+
+    @property
+    def have_succeeded(self) -> bool:
+        return 0 < self._successes == len(self.started)
 
     def add(self, spawned: Spawned) -> None:
         self.started[spawned.rank] = self.running[spawned.rank] = spawned.pid
@@ -84,6 +89,7 @@ class Ranks:
 
     def exited(self, rank: int, status: int) -> None:
         del self.running[rank]
+        self._successes += not status and not self._lease.stopping
         self._probe_server.catch_up()
         for stream in (STDOUT, STDERR):
             self._drain((rank, stream))

@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from typing import Any
 
     from ..protocol.messages import DebugState
+    from .reporter import Reporter
 
 _MOST_TEXT = 200_000
 _turn = _thread.RLock()  # threads take turns, since each replaces the process's streams
 
 
-def adapt(pdb: Any, name: str, rank: int) -> None:
+def adapt(pdb: Any, reporter: Reporter) -> None:
     interaction = pdb.Pdb.interaction
 
     def remote(self: Any, frame: Any, *arguments: Any, **options: Any) -> Any:
@@ -28,7 +29,7 @@ def adapt(pdb: Any, name: str, rank: int) -> None:
         if not self.use_rawinput or isinstance(sys.stdin, _Stream):
             return interaction(self, frame, *arguments, **options)
         with _turn:
-            line = _Line(name, rank, self)
+            line = _Line(reporter.name, reporter.rank, self)
             streams, own = (sys.stdin, sys.stdout, sys.stderr), self.stdout
             sys.stdin, sys.stdout, sys.stderr = (_Stream(line, stream) for stream in streams)
             self.stdout = sys.stdout

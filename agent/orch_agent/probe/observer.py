@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from . import arrivals, census, frames, groups, host, snapshot
+from .joint import Joint
 from .motion import Motion
 from .recorders import RECORDERS
 
@@ -24,6 +25,8 @@ class Observer:
         self.member = False  # the process is this rank of the job's world
         self.activity: Activity = ""
         self.snapshot: Snapshot | None = None
+        self.joint = Joint(now)
+        self._world = 0
         self.sampler: arrivals.Sampler | None = None
         self._outsider = False  # it has been seen in a world that is not the job's
         self._c10d = c10d
@@ -45,6 +48,7 @@ class Observer:
         self._may_query_device = False
 
     def check_membership(self, rank: int, world: int, exiting: bool) -> bool:
+        self._world = world
         if self._c10d.is_initialized():
             member = (self._c10d.get_rank(), self._c10d.get_world_size()) == (rank, world)
             if member != self.member:  # what is known of an earlier world does not hold for this one
@@ -66,6 +70,8 @@ class Observer:
 
     def look(self, now: float) -> Progress:
         self._count(now)
+        if self.member and self._status and self._visibility() == "full":
+            self.joint.look(list(self._groups.channels.values()), self._world, self._status, now)
         # Holding the frame of a function that then returns would keep its tensors alive, so a busy rank's are not read.
         moved = self._motion.moved(now)
         running = {} if moved else frames.threads()

@@ -33,11 +33,12 @@ class Reporter:
     def __init__(self, folder: str, name: str, rank: int, world: int, nested: bool) -> None:
         self._nested = nested
         self._folder = folder
-        self._name = name
-        self._rank = rank
+        self.name = name
+        self.rank = rank
         self._world = world
         self._started = time.time()
         self._hooked = False
+        self.standing_by = False
         self._reset()
 
     def _reset(self) -> None:
@@ -54,6 +55,7 @@ class Reporter:
         self._snapshot: Snapshot | None = None
         self._pause = _POLL
         self._misreads = 0
+        self._joint = 0.0
 
     @property
     def _member(self) -> bool:
@@ -62,10 +64,10 @@ class Reporter:
     def connect(self) -> None:
         if self._connection is None or not self._connection.intact:
             self._disconnect()
-            self._connection = Connection(self._name, "" if self._worker else f"{self._folder}/dump.{self._pid}")
+            self._connection = Connection(self.name, "" if self._worker else f"{self._folder}/dump.{self._pid}")
             self._progress, self._snapshot, self._reported = None, None, (None, False)
         role = "worker" if self._worker else "member" if self._member else "python"
-        hello = {"rank": self._rank, "role": role, "dump": self._connection.dump_descriptor}
+        hello = {"rank": self.rank, "role": role, "dump": self._connection.dump_descriptor}
         self._send("hello", {**hello, "world": self._world if self._nested else 0})
         if not self._worker:
             self._send_settings()
@@ -78,20 +80,28 @@ class Reporter:
     def start(self) -> None:
         if self._pid != os.getpid():
             self._reset()
-        if self._running:
-            return
-        self._running = True
         if not self._hooked:
             self._hooked = True
             atexit.register(self._at_exit)
             os.register_at_fork(before=self._before_fork, after_in_child=self._forked)
             exits.watch(self._exit_requested)
+        if self._running or self.standing_by:
+            return
+        self._running = True
         # The thread inherits this mask, so it never takes a signal that is meant to wake the script.
         mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
         try:
             _thread.start_new_thread(self._run, ())  # unlike threading.Thread, it is not listed or waited for
         finally:
             signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+
+    def take_over(self, rank: int, world: int) -> None:
+        """A standby has become this rank."""
+        self.rank, self._world, self.standing_by, self._started = rank, world, False, time.time()
+        self._reset()
+        self._find_torch(time.monotonic())  # before the script makes its first group, as in a cold start
+        self.connect()
+        self.start()
 
     def _before_fork(self) -> None:
         # Python 3.12 warns of a fork beside other threads, and ours must not be the reason.
@@ -173,7 +183,7 @@ class Reporter:
             return
         try:
             was_member = observer.member
-            if observer.check_membership(self._rank, self._world, exiting) and not was_member:
+            if observer.check_membership(self.rank, self._world, exiting) and not was_member:
                 self.connect()
             if not self._connection:
                 return
@@ -191,6 +201,9 @@ class Reporter:
         # A rank with a snapshot repeats itself, because evidence counts only while it is fresh.
         if progress != self._progress or observer.snapshot:
             self._send("progress", progress)
+        if observer.joint.time != self._joint:
+            self._joint = observer.joint.time
+            self._send("joint", self._joint)
         moving = self._progress and progress["moves"] != self._progress["moves"]
         self._pause, self._progress = _POLL_WHILE_MOVING if moving else _POLL, progress
 

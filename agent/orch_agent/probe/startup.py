@@ -16,9 +16,9 @@ _MOST_RANKS = 1_000_000
 _RECORDED_CALLS = "2000"  # the default of the versions that record by themselves
 
 
-def install(folder: str) -> None:
+def install(folder: str) -> Reporter | None:
     if _in_subinterpreter():
-        return  # it cannot be closed while it has a thread
+        return None  # it cannot be closed while it has a thread
     name, rank, world, *level = os.environ["ORCH_PROBE"].split()
     if level == ["launcher"] and (place := _place_of_worker(rank, world)):
         rank, world, level = *place, ["worker"]
@@ -26,10 +26,13 @@ def install(folder: str) -> None:
         os.environ.pop("ORCH_PROBE_PARENT", None)
     outermost = os.environ.setdefault("ORCH_PROBE_PARENT", str(os.getpid())) == str(os.getpid())
     reporter = Reporter(folder, name, int(rank), int(world), nested=level == ["worker"])
-    if outermost:
+    reporter.standing_by = "ORCH_STANDBY" in os.environ
+    if outermost and not reporter.standing_by:
         reporter.connect()
+    if outermost:
         reporter.start()
-    sys.meta_path.insert(0, _OnImport(reporter, name, int(rank)))
+    sys.meta_path.insert(0, _OnImport(reporter))
+    return reporter
 
 
 def _place_of_worker(rank: str, world: str) -> tuple[str, str] | None:
@@ -53,9 +56,8 @@ def _in_subinterpreter() -> bool:
 class _OnImport:
     """A finder that acts just before torch.distributed is imported, and just after pdb is."""
 
-    def __init__(self, reporter: Reporter, name: str, rank: int) -> None:
+    def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._address = name, rank
 
     def find_spec(self, name: str, path: Any = None, target: object = None) -> Any:
         try:
@@ -77,7 +79,7 @@ class _OnImport:
         def execute(module: Any) -> None:
             del spec.loader.exec_module
             spec.loader.exec_module(module)
-            debugger.adapt(module, *self._address)
+            debugger.adapt(module, self._reporter)
 
         from . import debugger
 

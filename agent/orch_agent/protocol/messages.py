@@ -18,11 +18,14 @@ from . import evidence
 VERSION = 1
 EVIDENCE = "evidence"  # the agent reports in the types of evidence.py
 TRACE = "trace"  # it takes AskTrace
-CAPABILITIES = [EVIDENCE, TRACE]
+ROAM = "roam"  # it takes Roam
+CAPABILITIES = [EVIDENCE, TRACE, ROAM]
 STDOUT, STDERR = 1, 2
 AGENT_CLOSED = 86  # a link's exit status, which tells a dead agent from a broken connection
 
 KILL_WAIT = 5.0  # how long KILL gets to work before a process is called unkillable
+EXIT_WAIT = 60.0  # and how long for one that the kernel is already taking apart, as with much GPU memory to free
+STANDBY_WAIT = 120.0  # for a standby that is still importing. Until then it is ahead of a cold start.
 GUARDIAN_SLACK = 1.0  # how far an agent may overrun its lease and grace before the guardian kills for it
 
 
@@ -30,7 +33,7 @@ GUARDIAN_SLACK = 1.0  # how far an agent may overrun its lease and grace before 
 
 
 Contact = Literal["", "silent", "closed", "expired"]  # how the two ends lost touch, if that is what happened
-Stage = Literal["image", "sync", "folder", "setup", "program"]
+Stage = Literal["image", "sync", "folder", "setup", "program", "memory"]
 # A debugger waits at its "prompt", is "busy" with a command, or lets the script run: for a "step", or for good.
 DebugState = Literal["prompt", "busy", "step", "resumed"]
 
@@ -82,6 +85,29 @@ class Usage(TypedDict, total=False):
     gpu_memory: float
 
 
+class Gpu(TypedDict):
+    index: str
+    uuid: str
+    used: int  # MiB
+    recovery: str  # the action that the driver asks for
+    remap: Literal["", "pending", "failed"]  # of rows, or on older GPUs the retirement of pages
+    throttle: int  # the driver's reasons, as bits
+
+
+class IbPort(TypedDict):
+    name: str
+    active: bool
+    rate: float  # Gb/s
+    downed: int  # how often the link has gone down
+
+
+class Readings(TypedDict):
+    gpus: list[Gpu]  # the job's own
+    error: str  # what nvidia-smi said in place of some or all of them
+    silent: bool  # it did not answer in time
+    ports: list[IbPort]
+
+
 class Facts(TypedDict, total=False):
     disk: int
     shm: int
@@ -92,6 +118,7 @@ class Facts(TypedDict, total=False):
     gpu_error: str
     gpu_processes: str
     interpreter: str
+    health: Readings
     count: int  # if Inspect asked for one
 
 
@@ -161,6 +188,8 @@ class Prepare(NamedTuple):
     sync: Sync  # empty without `sync: true`
     preferred_port: int = 0
     setup_decides: bool = False  # an environment that setup activates has a better claim than `python`
+    gate: Optional[dict[str, int]] = None  # report Health first, once these GPUs are down to so many MiB
+    standby: bool = False  # for standbys. The attempt's own Prepare follows, on another link.
 
 
 class Reach(NamedTuple):
@@ -181,6 +210,14 @@ class Start(NamedTuple):
     numa: bool = False
     own_device: bool = False  # each rank sees only its own GPU, and has LOCAL_RANK 0
     error_files: bool = False  # set TORCHELASTIC_ERROR_FILE
+    standby: bool = False  # start standbys, which the attempt's own Start may turn into its ranks
+    warm: bool = False  # report the Environment, for the next attempt's standbys
+
+
+class Roam(NamedTuple):
+    """Leave to outlast the lease, by so many seconds at most, while ranks finish collectives of the whole job."""
+
+    seconds: float
 
 
 class Stop(NamedTuple):
@@ -312,6 +349,8 @@ class Started(NamedTuple):
     master: str = ""  # with the port, for a server whose predecessor could not store them
     port: int = 0
     unbound: str = ""  # why ranks could not be bound as `numa` asks
+    warm: int = 0  # how many ranks were standbys
+    cold: str = ""  # why a standby could not be used
 
 
 class Outcome(NamedTuple):
@@ -342,6 +381,31 @@ class Stopping(NamedTuple):
     signal: int = 0
     contact: Contact = ""
     traceback: str = ""  # of a fault in the agent itself
+
+
+class Health(NamedTuple):
+    moment: Literal["gate", "launch", "run"]
+    readings: Readings
+
+
+class Environment(NamedTuple):
+    """What setup has left. Standbys take it, so that setup does not run again beside the ranks."""
+
+    variables: dict[str, str]
+    python: str
+
+
+class Standing(NamedTuple):
+    """How the node's standbys are doing."""
+
+    state: Literal["importing", "ready", "unusable"]
+    problem: str = ""
+
+
+class Exiting(NamedTuple):
+    """KILL has reached these processes, and the kernel needs longer to take them apart."""
+
+    pids: list[int]
 
 
 class HandedOff(NamedTuple):
@@ -413,9 +477,10 @@ Message = Union[
     Release, Hello, Refused, Gone, Cleaned, Beat, Prepared, LaunchFailed, Reached, Started, Outcome, Stopping, Empty,
     Output, Drained, Snapshot, Stacks, Arrivals, Want, Inspected, AskTrace, ProbeFailed, Preparing,
     Debugging, DebugLine, HandedOff, ListFiles, ReadFile, Files, ListFolders, Folders,
+    Roam, Health, Environment, Standing, Exiting,
 ]  # fmt: skip
 
-NEEDS: dict[type, str] = {AskTrace: TRACE}
+NEEDS: dict[type, str] = {AskTrace: TRACE, Roam: ROAM}
 
 
 class LaunchError(Exception):

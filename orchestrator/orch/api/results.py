@@ -37,10 +37,28 @@ class Node(_Result):
     handed_to: list[str] = []
 
 
+class Times(_Result):
+    started: float
+    ended: float | None
+    first_collective: float | None
+    detect: float | None
+    stop: float | None
+    wait: float | None
+
+
+class Share(_Result):
+    host: str
+    ranks: list[int]
+    slots: list[int]
+
+
 class PastAttempt(_Result):
     attempt: int
     hosts: list[str]
     cause: Cause
+    world_size: int | None = None
+    nodes: list[Share] = []
+    times: Times | None = None
 
 
 class Notice(_Result):
@@ -76,7 +94,9 @@ class Report(_Result):
     kill: Kill | None = None
     master: Master | None
     spares: list[str]
+    left_out: list[str] = []
     history: list[PastAttempt]
+    times: Times | None = None
     warnings: list[Notice]
     detached: bool
     coordinator: str

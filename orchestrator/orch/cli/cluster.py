@@ -20,9 +20,9 @@ from orch.store.home import Home
 from orch.transport import visit
 from orch.transport.dialer import Dialer
 from orch.transport.errors import DialError
-from orch.upkeep import preflight
+from orch.upkeep import allreduce, preflight
 from orch.upkeep.check import survey
-from orch.upkeep.drill import FAULTS, stage, try_all_reduce
+from orch.upkeep.drill import FAULTS, stage
 from orch_agent.protocol.messages import Clean
 
 from .foreground import raise_file_limit
@@ -49,7 +49,7 @@ def load(path: str, job: str | None, overrides: list[str] | None, include: str =
 def check(launch: Launch, all_reduce: bool, as_json: bool) -> int:
     table = preflight.judge(asyncio.run(survey(launch, Dialer(launch))))
     if all_reduce and not any(result.level == "fail" for result in table):
-        table[asyncio.run(try_all_reduce(launch))] = [host.name for host in launch.active]
+        table |= asyncio.run(allreduce.check(launch))
     _review_marks(launch, table)
     if as_json:
         print(json.dumps([asdict(result) | {"hosts": names} for result, names in table.items()], indent=2))

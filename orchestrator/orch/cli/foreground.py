@@ -43,6 +43,8 @@ from .reportfile import ReportFile
 from .status import BROKEN_PIPE, NO_COORDINATOR
 
 if TYPE_CHECKING:
+    from orch.runtime.scope import AttemptScope
+    from orch.runtime.standbys import Standbys
     from orch.web.app import Server
 
 _NOTIFY_LIMIT = 4.0
@@ -264,12 +266,15 @@ class Foreground:
         if not await scope.hand_over():
             self._terminal.say("orch: not suspended: the system's ssh cannot take over the connections", verdict.YELLOW)
             return
-        scope.suspend(True)
+        parts: list[AttemptScope | Standbys] = [scope, *filter(None, [self._runner.standbys])]
+        for part in parts:
+            part.suspend(True)
         self._terminal.say("orch: suspended; the ranks keep running", verdict.YELLOW)
         self._terminal.settle()
         await asyncio.sleep(0.1)
         os.kill(os.getpid(), signal.SIGSTOP)
-        scope.suspend(False)
+        for part in parts:
+            part.suspend(False)
 
     def _first_caller(self) -> None:
         for listener in self._listeners:

@@ -12,7 +12,7 @@ from orch.runtime import following
 from orch.runtime.client import LocalClient
 from orch.runtime.terminal import Terminal
 from orch.store.logs import NOBODY
-from orch.store.reading import LogText, View, hosts_of
+from orch.store.reading import LogText, View, hosts_of, most_ranks
 
 from . import verdict
 from .jobs import open_job, tell, tell_verdict
@@ -30,7 +30,7 @@ def logs(
     client, first = open_job(wanted)
     if rank is not None and ranks is not None:
         raise InputError("--rank and --ranks cannot be combined; keep one")
-    only = parse_ranks(ranks, first["world_size"])
+    only = parse_ranks(ranks, most_ranks(first))
     if attempt is None and first["attempts"] > 1:
         tell(f"this is attempt {first['attempts']}; --attempt N shows an earlier one")
     terminal = Terminal(first["world_size"], only)

@@ -2,14 +2,14 @@
 
 import time
 
-from orch.model.report import Basics, LogEvent, Report
+from orch.model.report import Basics, LogEvent, Report, Times
 from orch.model.text import count, duration, fold_hosts
 
 RED, GREEN, YELLOW, DIM, PLAIN = 31, 32, 33, 2, 0
 COLOURS = {"succeeded": GREEN, "failed": RED, "cancelled": YELLOW, "unknown": YELLOW, "stopping": YELLOW}
 
 Line = tuple[str, int]
-_ROUTINE = ("starting", "pull", "running", "signal", "unmonitored")
+_ROUTINE = ("starting", "pull", "standby", "running", "signal", "unmonitored")
 _SUMMED_UP = ("clean", "succeeded", "failed", "cancelled")
 
 
@@ -42,14 +42,24 @@ def lines(report: Report) -> list[Line]:
             "start `orch server` to adopt it, or its nodes stop it" if report.get("detached") else "its nodes stop it"
         )
         found.append((f"  its coordinator died, so {fate}; `orch clean` makes sure", PLAIN))
-    found += [
-        (f"  attempt {past['attempt']}: {past['cause']['message']}", DIM) for past in report.get("history", [])[-5:]
-    ]
+    history = report.get("history", [])
+    later = [*(past.get("times") for past in history[1:]), report.get("times")]
+    for past, following in list(zip(history, later, strict=False))[-5:]:
+        found.append((f"  attempt {past['attempt']}: {past['cause']['message']}", DIM))
+        found += [(f"    {text}", DIM) for text in _lost_time(past.get("times"), following)]
     if cause:
         found.append((f"  cause: {cause['message']}", COLOURS.get(state, PLAIN)))
         found += [(f"    {line}".rstrip(), PLAIN) for line in cause["detail"].splitlines()]
         found += [(f"  next: {cause['next_step']}", PLAIN)] if cause["next_step"] else []
     return found + _cleanup(report) + _files(report)
+
+
+def _lost_time(times: Times | None, following: Times | None) -> list[str]:
+    if not times:
+        return []
+    parts = {"to detect": times["detect"], "to stop": times["stop"], "waiting": times["wait"]}
+    parts["to the next first collective"] = following["first_collective"] if following else None
+    return [", ".join(f"{duration(seconds)} {what}" for what, seconds in parts.items() if seconds is not None)]
 
 
 def _files(report: Report) -> list[Line]:

@@ -111,6 +111,20 @@ class Tracker:
         for proof, old in before.items():
             self._suspicions[proof] = _Suspicion(old.finding, old.since, old.serials, lapsed=True)
 
+    def stuck_since(self, apart_from: Iterable[int], now: float) -> float | None:
+        """Since when some other rank is known to have finished no collective."""
+        for number in self._waiting.difference(apart_from):
+            rank = self.running.get(number)
+            if (
+                rank
+                and rank.pulse
+                and rank.pulse["visibility"] == "full"
+                and rank.pulse["snapshot"]
+                and now - rank.heard < _FRESH
+            ):
+                return rank.stuck_since
+        return None
+
     def ranks_to_trace(self, now: float) -> list[int]:
         """Call it after `findings`."""
         stuck_for = {rank: now - self.running[rank].stuck_since for rank in self.evidence.views}

@@ -73,6 +73,10 @@ def resolve(spec: JobSpec, chosen: Sequence[Host], environ: Mapping[str, str], *
         raise InputError(
             f"restart.spares: {spec.restart.spares} would hold back all {count(len(chosen), 'host')}; lower it"
         )
+    if (spec.restart.min_nodes or 0) > (active := len(chosen) - spec.restart.spares):
+        raise InputError(
+            f"restart.min_nodes: {spec.restart.min_nodes} is more than the job's {count(active, 'node')}; lower it"
+        )
     wanted = (*FORWARDED, *spec.forward_env, *(["OMP_NUM_THREADS"] if spec.torchrun else []))
     entries = tuple(
         entry for path in spec.env_file for entry in envfile.parse(read_text(path, "env file", envfile.MAX_BYTES), path)

@@ -74,7 +74,7 @@ def parser(name: str = "run", environ: Mapping[str, str] = os.environ) -> Parser
         else:
             theirs.add_argument(*spellings, default=default, metavar="X", help=text)
 
-    flag("nnodes", "N or MIN:MAX; with -H, the first hosts")
+    flag("nnodes", "with -H, the first N hosts; MIN:MAX also sets restart.min_nodes")
     flag("nproc-per-node", "a number, gpu, auto, cpu or xpu; default: each host's slots")
     flag("module", "run the script with python -m", short="-m", switch=True)
     flag("no-python", "run the script itself", switch=True)
@@ -126,10 +126,12 @@ def translate(flags: argparse.Namespace) -> Translation:
     bare = frozenset(["localhost"] if here else listed.bare)
     if each:  # before the filters, so that they can name a bare host's slots
         listed = Hostfile(tuple(replace(h, slots=range(max(each, len(h.slots)))) for h in listed.hosts))
-    pool = {"nodes": least, "slots": each} if flags.pool else {}
+    pool = {"nodes": most, "slots": each} if flags.pool else {}
     place, style = locate(Place(listed, flags.include, flags.exclude, slurm=flags.slurm, **pool))
     origin = place.origin(flags.set)
     keys = _keys(flags, alone, here, keep_devices=not origin.exact and not flags.pool)
+    if least < most and not here:
+        keys["restart"]["min_nodes"] = least
     names = {host.name for host in place.listed.hosts}
     spec = submission.anchor(jobfile.build(keys, flags.set, {(): "orch run", **_FLAG_OF}, names), os.getcwd())
     hosts = place.chosen
@@ -142,8 +144,8 @@ def translate(flags: argparse.Namespace) -> Translation:
     if len(hosts) > 1 and spec.master_addr in ("localhost", "127.0.0.1", "::1") and not all(h.local for h in hosts):
         raise InputError("--master-addr: other hosts cannot reach a loopback address; leave it out")
     notes = [] if device else list(listed.notes)
-    if least < most and not flags.pool:
-        notes.append(f"--nnodes {flags.nnodes}: the job keeps its size; no node can join later")
+    if least < most and here:
+        notes.append(f"--nnodes {flags.nnodes}: without -H the job keeps its size, and no node can join later")
     if alone:
         position = _node_rank(flags, least)
         hosts = tuple(replace(hosts[0], name="localhost" if n == position else f"node{n}") for n in range(least))

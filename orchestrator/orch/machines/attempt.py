@@ -8,14 +8,14 @@ is a short wait when the only failures so far are connection errors, whose cause
 in proportion to the nodes only when the phase changes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from orch.diagnose import blame, failure
 from orch.model import timeouts
 from orch.model.cause import Cause
-from orch.model.hosts import Host
+from orch.model.hosts import Host, MarkKind
 from orch.model.plan import Placement, Plan
 from orch.model.report import Cleanup
 from orch.model.text import count, duration, fold_hosts, name_ranks
@@ -25,6 +25,9 @@ from orch_agent.protocol import messages as m
 from .checkpoint import Testimony
 from .events import Abandon, Command, Connected, Greeted, Heard, Lost, NodeEvent, Note, Replace, Send, Unreachable, Warn
 from .ledger import Ledger
+from .stopwatch import Stopwatch
+
+Gate = Callable[[str], dict[str, int] | None]  # by host, as in Prepare
 
 _PATHS = ("script", "folder", "interpreter")
 _STUCK_AT: dict[m.Stage | None, str] = {
@@ -33,6 +36,7 @@ _STUCK_AT: dict[m.Stage | None, str] = {
     "sync": "the snapshot is still being copied; check the link and the node's disk",
     "folder": "the folder {} does not answer; check its filesystem",
     "setup": "setup is still running; check it",
+    "memory": "GPU {} has not released the last attempt's memory yet",
     "program": "looking for {} hangs; check the filesystems that it and PATH are on",
 }
 
@@ -62,10 +66,14 @@ class Node:
     handed_to: list[str] = field(default_factory=list)
     killed: bool = False  # the stop signal was not enough
     lease_end: float | None = None
+    roamed_until: float = NEVER  # if that is known to have ended
+    exiting: bool = False
+    warm: int = 0  # ranks that were standbys
+    cold: str = ""  # why others were not
 
 
 class AttemptMachine:
-    def __init__(self, plan: Plan, now: float, out: list[Command]) -> None:
+    def __init__(self, plan: Plan, now: float, out: list[Command], gate: Gate = lambda host: None) -> None:
         self.plan = plan
         self.phase = Phase.PREPARE
         self.deadline = now + plan.launch.spec.start_timeout
@@ -75,7 +83,12 @@ class AttemptMachine:
         self.cause: Cause | None = None  # None from STOP on means success
         self.master: tuple[str, int] | None = None
         self.began = self.stopped = now
+        self.stopwatch = Stopwatch(now)
+        self.unfit: dict[int, MarkKind] = {}  # the nodes that cannot start through a fault of their own
+        self.is_replanned = False  # it ends before any rank has started, so that it can open again without those
         self.kill_at = NEVER
+        self._gate = gate
+        self._broken_up = NEVER  # when a rank was first known to have ended, and with it all collectives of the job
         self._spec = plan.launch.spec
         self._out = out
         self._awaited = set(range(len(self.nodes)))  # the nodes that the current phase still needs
@@ -89,7 +102,26 @@ class AttemptMachine:
         self._unheard: set[int] = set()  # after an adoption, the nodes that have yet to restate their facts
 
     def begin(self) -> None:
-        self._out += (Send(index, self.plan.prepare(node.placement)) for index, node in enumerate(self.nodes))
+        self._out += (self._prepare(index) for index in range(len(self.nodes)))
+
+    def _prepare(self, index: int) -> Send:
+        placement = self.plan.placements[index]
+        return Send(index, self.plan.prepare(placement)._replace(gate=self._gate(placement.host.name)))
+
+    def moving(self, now: float) -> None:
+        """Only ranks that are known to make collectives get leave to roam, so other jobs' fences stay short."""
+        if self.phase != Phase.RUN:
+            return
+        self.stopwatch.moving = self.stopwatch.moving or now
+        if not self.plan.launch.attached and len(self.nodes) > 1 and self._spec.absence and not self.plan.absence:
+            self.plan.absence = self._spec.absence
+            self._out += (Send(index, m.Roam(self.plan.absence), durable=True) for index in range(len(self.nodes)))
+
+    def reject(self, index: int, reason: str, now: float) -> None:
+        """While preparing: the node's hardware is unfit."""
+        self.unfit[index] = "hardware"
+        self._not_prepared(index, reason, now)
+        self._advance(now)
 
     def adopt(
         self, master: tuple[str, int] | None, cause: Cause | None, testimony: Testimony | None, now: float
@@ -115,11 +147,12 @@ class AttemptMachine:
         return self.ledger.testimony(self.cause.ranks if self.cause else [])
 
     def replace(self, index: int, host: Host, now: float) -> None:
-        """While preparing, put `host` in the place of a node that could not be reached."""
+        """While preparing, put `host` in the place of a node that cannot be used."""
         self.plan.replace(index, host)
         self.nodes[index] = Node(self.plan.placements[index])
         self.deadline = now + self._spec.start_timeout
-        self._out += [Replace(index), Send(index, self.plan.prepare(self.plan.placements[index]))]
+        self._awaited.add(index)
+        self._out += [Replace(index), self._prepare(index)]
 
     @property
     def could_start(self) -> bool:
@@ -138,11 +171,16 @@ class AttemptMachine:
             node.remote = event.remote
             self._give_up.pop(event.node, None)
             self._unheard.discard(event.node)
+            if self.plan.absence and self.phase == Phase.RUN:
+                self._out.append(Send(event.node, m.Roam(self.plan.absence), durable=True))
         elif isinstance(event, Unreachable) and not node.connected and self.phase == Phase.PREPARE:
-            node.cleanup = "unreachable"
+            node.cleanup, self.unfit[event.node] = "unreachable", "unreachable"
             self._not_prepared(event.node, event.reason, now)
         elif isinstance(event, Lost) and node.cleanup in (None, "unreachable"):
             node.lease_end = event.lease_end
+            self.stopwatch.trouble(now - self.plan.launch.lease * (event.contact == "silent"))
+            if event.stuck_since is not None and event.stuck_since + self.plan.launch.lease <= now:
+                node.roamed_until = min(node.roamed_until, now)  # and an expired lease never revives
             self._give_up.setdefault(event.node, now + event.patience)
             offline = self._remote_hosts() if event.everyone else ()
             self._lose(event.node, self._loss(event.node, event.reason, event.contact, event.alone, offline), now)
@@ -177,7 +215,7 @@ class AttemptMachine:
             return
         self._frozen = cause is not None
         self.cause = cause or self._verdict()
-        self.phase, self.stopped = Phase.STOP, now
+        self.phase, self.stopped, self.stopwatch.stopped = Phase.STOP, now, now
         self.kill_at = now + self._spec.grace
         self.deadline = self.kill_at + m.KILL_WAIT + timeouts.REPLY
         for index, node in enumerate(self.nodes):
@@ -186,7 +224,7 @@ class AttemptMachine:
                 self._out.append(Abandon(index))
         self._awaited = {index for index, node in enumerate(self.nodes) if node.cleanup is None}
         self._out += (Send(index, m.Stop(), durable=True) for index in sorted(self._awaited))
-        if self.cause:
+        if self.cause and not self.is_replanned:
             self._out.append(Note("failure" if self.cause.kind != "cancelled" else "cancel", self.cause.message))
         if self.cause and self.master:
             grace = duration(self._spec.grace)
@@ -213,8 +251,16 @@ class AttemptMachine:
     def fenced_at(self) -> float:
         """When no rank of this attempt can still be running, even on a node that cannot be asked."""
         unheard = self.stopped + self.plan.launch.lease  # any later renewal travelled behind the Stop
-        leases = [node.lease_end or unheard for node in self.nodes if node.cleanup == "unreachable" and node.connected]
+        silent = [node for node in self.nodes if node.cleanup == "unreachable" and node.connected]
+        leases = [self._with_roaming(node, node.lease_end or unheard) for node in silent]
         return max(leases) + self._spec.grace + timeouts.FENCE_SLACK if leases and self.master else 0.0
+
+    def _with_roaming(self, node: Node, granted: float) -> float:
+        """The latest end of the node's lease, which collectives of the whole job may have extended."""
+        if not self.plan.absence:
+            return granted
+        last = self._broken_up + timeouts.ROAM_SLACK + self.plan.launch.lease
+        return max(granted, min(node.roamed_until, last, granted + self.plan.absence))
 
     def _all_connected(self) -> bool:
         return all(self.nodes[index].connected for index in self._awaited)
@@ -224,7 +270,13 @@ class AttemptMachine:
 
     def _hear(self, index: int, fact: m.Message, now: float) -> None:
         node = self.nodes[index]
-        if isinstance(fact, m.Preparing) and self.phase == Phase.PREPARE and not node.workdir:
+        if isinstance(fact, m.Empty | m.Gone) or (isinstance(fact, m.Outcome) and fact.exited):
+            self._broken_up = min(self._broken_up, now)
+        if isinstance(fact, m.Exiting) and self.phase == Phase.STOP and not node.exiting:
+            node.exiting, self.deadline = True, max(self.deadline, now + m.EXIT_WAIT + timeouts.REPLY)
+            slow = f"pids {fact.pids} are slow to exit; they get {duration(m.EXIT_WAIT)}"
+            self._out.append(Note("waiting", slow, node.placement.host.name))
+        elif isinstance(fact, m.Preparing) and self.phase == Phase.PREPARE and not node.workdir:
             if fact.subject and fact != node.preparing:
                 self._out.append(
                     Note("pull" if fact.stage == "image" else "waiting", stuck_at(fact), node.placement.host.name)
@@ -243,6 +295,8 @@ class AttemptMachine:
         elif isinstance(fact, m.Started):
             if fact.unbound and not node.pids:
                 self._out.append(Warn("bind", f"{node.placement.host.name}: ranks are not bound, as {fact.unbound}"))
+            if not node.pids:
+                node.warm, node.cold = fact.warm, fact.cold or node.cold
             node.pids = fact.pids
             if self.phase < Phase.SPAWN and fact.master:
                 self._spawn(fact.master, fact.port, now)
@@ -285,7 +339,13 @@ class AttemptMachine:
     def _fail_launch(self, now: float) -> None:
         reasons = {self.nodes[index].placement.host.name: reason for index, reason in sorted(self._unprepared.items())}
         in_the_job = self._unprepared.keys() <= self._lacking and not any(node.workdir for node in self.nodes)
-        self.stop(now, blame.launch_failure(reasons, self.master is not None, in_the_job))
+        cause, least = blame.launch_failure(reasons, self.master is not None, in_the_job), self._spec.restart.min_nodes
+        if self._unprepared.keys() == self.unfit.keys() and not self.master:
+            self.is_replanned = bool(least and len(self.nodes) - len(self.unfit) >= least)
+            if set(self.unfit.values()) == {"hardware"}:
+                step = "Have it looked at. restart.spares or restart.min_nodes let a job go on without it."
+                cause = replace(cause, kind="hardware", next_step=step, permanent=True)
+        self.stop(now, cause)
 
     def _remote_hosts(self) -> list[str]:
         runs_here = self.plan.launch.runs_here
@@ -312,8 +372,10 @@ class AttemptMachine:
         if not self.master and loss.offline:
             self.stop(now, blame.verdict([loss], {}, self.plan.scene))
         elif not self.master:
+            self.unfit.update({index: "unreachable"} if index not in self._unprepared and loss.contact else {})
             self._not_prepared(index, loss.reason, now)
         elif not self.ledger.has_finished(loss.ranks):
+            self.stopwatch.trouble(now)
             self.ledger.failures.setdefault(loss.host, loss)
             self.stop(now)
 
@@ -327,7 +389,8 @@ class AttemptMachine:
     def _rank_ended(self, outcome: m.Outcome, now: float) -> None:
         if self.phase == Phase.OVER:
             return
-        failed = self.ledger.record(outcome)
+        if failed := self.ledger.record(outcome):
+            self.stopwatch.trouble(now)
         if self.phase < Phase.STOP and (self.ledger.is_decided or (failed and not failure.read(outcome).victim)):
             self.stop(now)
         elif failed and self.phase < Phase.SETTLE:
@@ -342,7 +405,7 @@ class AttemptMachine:
         if self._awaited or self.phase in (Phase.RUN, Phase.SETTLE, Phase.OVER):
             return
         if self.phase == Phase.STOP:
-            self.phase, self.deadline = Phase.OVER, NEVER
+            self.phase, self.deadline, self.stopwatch.over = Phase.OVER, NEVER, now
             self.cause = self.cause if self._frozen else self._verdict()
             for node in self.nodes:
                 node.cleanup = node.cleanup or "unreachable"
@@ -355,7 +418,12 @@ class AttemptMachine:
         else:
             self.phase, self.deadline = Phase.RUN, NEVER
             ranks, nodes = sum(len(node.pids) for node in self.nodes), count(len(self.nodes), "node")
-            self._out.append(Note("running", f"{count(ranks, 'rank')} running on {nodes}"))
+            warm = sum(node.warm for node in self.nodes)
+            self._out.append(
+                Note("running", f"{count(ranks, 'rank')} running on {nodes}" + f", {warm} warm" * bool(warm))
+            )
+            cold = {node.placement.host.name: node.cold for node in self.nodes if node.cold}
+            self._out += (Warn("cold", f"started cold on {line}") for line in blame.by_reason(cold).splitlines()[:3])
 
     def _find_master(self, now: float) -> None:
         everyone_here = all(host.local for host in self.plan.hosts)
@@ -383,6 +451,6 @@ class AttemptMachine:
     def _spawn(self, address: str, port: int, now: float) -> None:
         self.master, self.began = (address, port), now
         self.phase, self._awaited = Phase.SPAWN, set(range(len(self.nodes)))
-        self.deadline = now + self._spec.start_timeout
+        self.deadline = now + self._spec.start_timeout + m.STANDBY_WAIT * bool(self.plan.warm)
         for index, node in enumerate(self.nodes):
             self._out.append(Send(index, self.plan.start(node.placement, address, port), durable=True))

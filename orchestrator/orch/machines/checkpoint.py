@@ -6,6 +6,7 @@ from typing import Any, NotRequired, TypedDict
 from orch.diagnose.blame import Loss
 from orch.model.cause import Cause
 from orch.model.hosts import StoredHost
+from orch.model.report import Times
 from orch_agent.protocol.messages import Outcome
 
 Fields = dict[str, Any]  # those of a dataclass or a named tuple
@@ -27,6 +28,12 @@ class Checkpoint(TypedDict):
     cancel: Fields | None
     time_left: float | None
     testimony: NotRequired[StoredTestimony | None]
+    round: NotRequired[int]
+    warm: NotRequired[list[str]]
+    absence: NotRequired[float]
+    left_out: NotRequired[list[StoredHost]]
+    barred: NotRequired[list[str]]
+    times: NotRequired[Times]
 
 
 @dataclass(frozen=True)

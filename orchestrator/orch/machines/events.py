@@ -6,7 +6,7 @@ The classes are neither frozen nor comparable, because making those methods woul
 from dataclasses import dataclass
 
 from orch.model.cause import Cause
-from orch.model.hosts import MarkKind
+from orch.model.hosts import Host, MarkKind
 from orch.model.plan import Plan
 from orch_agent.protocol.messages import Contact, Message
 
@@ -50,6 +50,7 @@ class Lost(NodeEvent):
     contact: Contact = ""
     everyone: bool = False  # all other remote nodes fell silent with it
     alone: bool = False  # it is the only remote node, so the silence may be this machine's own
+    stuck_since: float | None = None  # a rank on another node is known to have finished no collective since then
 
 
 @dataclass(eq=False)
@@ -67,6 +68,28 @@ class Force:
 class Condemn:
     attempt: int
     cause: Cause
+    since: float | None = None  # the last progress
+
+
+@dataclass(eq=False)
+class Moving:
+    """A rank has made its first collective."""
+
+    attempt: int
+
+
+@dataclass(eq=False)
+class StandbyNews:
+    attempt: int  # that they stand by for
+    host: str
+    problem: str  # empty while the attempt can take over their agent
+
+
+@dataclass(eq=False)
+class Rechecked:
+    attempt: int
+    host: str
+    answers: bool
 
 
 @dataclass(eq=False)
@@ -82,7 +105,7 @@ class Tick:
     pass
 
 
-Event = NodeEvent | Cancel | Force | Condemn | Explain | Tick
+Event = NodeEvent | Cancel | Force | Condemn | Explain | Moving | StandbyNews | Rechecked | Tick
 
 
 @dataclass(eq=False)
@@ -135,10 +158,17 @@ class BadNode:
 
 
 @dataclass(eq=False)
+class Recheck:
+    """Try to log in to hosts that the job has gone on without. Each is answered by a Rechecked."""
+
+    hosts: list[Host]
+
+
+@dataclass(eq=False)
 class Reachable:
     """These hosts have answered, which lifts any mark that says they do not."""
 
     hosts: list[str]
 
 
-Command = Open | Replace | Send | Abandon | Note | Warn | BadNode | Reachable
+Command = Open | Replace | Send | Abandon | Note | Warn | BadNode | Recheck | Reachable

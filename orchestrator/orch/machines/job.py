@@ -15,17 +15,18 @@ from dataclasses import asdict, replace
 from signal import SIGTERM
 
 from orch.diagnose import blame
+from orch.model import timeouts
 from orch.model.cause import HUNG, Cause
 from orch.model.hosts import Host, host_to_json
 from orch.model.launch import Launch
 from orch.model.plan import Plan
-from orch.model.report import State
-from orch.model.text import count, duration
+from orch.model.report import Share, State
+from orch.model.text import count, duration, fold_hosts
 from orch.model.timeouts import NEVER
-from orch_agent.protocol.messages import Stopping
+from orch_agent.protocol.messages import Empty, Gone, Health, Refused, Stopping
 
 from . import restart
-from .attempt import AttemptMachine, Phase
+from .attempt import AttemptMachine, Gate, Phase
 from .checkpoint import Checkpoint, Testimony
 from .events import (
     BadNode,
@@ -36,14 +37,20 @@ from .events import (
     Explain,
     Force,
     Heard,
+    Lost,
+    Moving,
     NodeEvent,
     Note,
     Open,
     Reachable,
+    Recheck,
+    Rechecked,
+    StandbyNews,
     Tick,
     Unreachable,
     Warn,
 )
+from .gate import HealthRecord
 
 _SAME_BLOW = 1.0
 
@@ -53,6 +60,8 @@ class Job:
         self.launch = launch
         self.spares = launch.spares
         self.history: list[restart.Attempt] = []  # those before the current one
+        self.left_out: list[Host] = []  # that it has gone on without
+        self.calendar = 0.0  # what to add to `now` for a date
         self.cause: Cause | None = None
         self.finished = False
         self.queued = True
@@ -63,6 +72,11 @@ class Job:
         self._passed_over: dict[str, str] = {}  # hosts that did not answer and are not marked yet, with the reasons
         self._lifted = 0  # the last attempt whose hosts were said to be reachable
         self._next: tuple[restart.Attempt, restart.Decision, float] | None = None  # a restart that waits for the fence
+        self._health = HealthRecord()
+        self._barred: set[str] = set()  # of those left out, the ones that a login cannot clear
+        self._rechecks: dict[str, bool | None] = {}  # before a restart: whether each of the others answers
+        self._recheck_until = 0.0
+        self._standbys: dict[tuple[int, str], str] = {}  # by attempt and host, as in StandbyNews
 
     @property
     def state(self) -> State:
@@ -75,7 +89,11 @@ class Job:
 
     @property
     def deadline(self) -> float:
-        return max(self._next[2], self.attempt.fenced_at()) if self._next else self.attempt.deadline
+        if not self._next:
+            return self.attempt.deadline
+        return max(
+            self._next[2], self.attempt.fenced_at(), self._recheck_until if None in self._rechecks.values() else 0
+        )
 
     def begin(self, launch: Launch, now: float) -> list[Command]:
         """Leave the queue. `launch` has the hosts that were booked."""
@@ -98,6 +116,8 @@ class Job:
                 limit = f"the job reached its timeout of {duration(self.launch.spec.timeout or 0)}"
                 self._end_early(Cause("timeout", HUNG, limit, next_step="Raise timeout if it needs longer."), now)
             attempt.tick(now)
+        elif isinstance(event, StandbyNews):
+            self._standbys[event.attempt, event.host] = event.problem
         elif event.attempt == attempt.plan.attempt:
             if self._is_from_scheduler(event):
                 why = f"cancelled by {self.launch.scheduler} (scancel, time limit or pre-emption)"
@@ -105,12 +125,17 @@ class Job:
             elif isinstance(event, Unreachable):
                 self._pass_over(event, now)
             elif isinstance(event, NodeEvent):
-                attempt.handle(event, now)
+                self._hear(event, now)
+            elif isinstance(event, Moving):
+                attempt.moving(now)
+            elif isinstance(event, Rechecked):
+                self._rechecks.update({event.host: event.answers} if event.host in self._rechecks else {})
             elif isinstance(event, Condemn) and attempt.phase <= Phase.RUN:
+                attempt.stopwatch.trouble(now if event.since is None else event.since)
                 attempt.stop(now, event.cause)
             elif isinstance(event, Explain):
                 attempt.explain(event.cause, now)
-        if attempt.phase > Phase.REACH and self._lifted < attempt.plan.attempt:
+        if attempt.phase > Phase.REACH and self._lifted < attempt.plan.attempt and not attempt.is_replanned:
             self._update_marks()
         if attempt.phase == Phase.OVER and not self.finished:
             self._after_attempt(now, isinstance(event, Tick))
@@ -128,6 +153,12 @@ class Job:
             "cancel": asdict(self._cancel) if self._cancel else None,
             "time_left": None if self._expires == NEVER else self._expires - now,
             "testimony": testimony.to_json() if testimony else None,
+            "round": attempt.plan.round,
+            "warm": sorted(attempt.plan.warm),
+            "absence": attempt.plan.absence,
+            "left_out": [host_to_json(host) for host in self.left_out],
+            "barred": sorted(self._barred),
+            "times": attempt.stopwatch.read(self.calendar),
         }
 
     def resume(self, saved: Checkpoint, away: float, now: float) -> list[Command]:
@@ -137,11 +168,17 @@ class Job:
         self._cancel = Cause(**saved["cancel"]) if saved["cancel"] else None
         self._expires = NEVER if saved["time_left"] is None else now + saved["time_left"] - away
         plan = Plan(self.launch, [Host(**host) for host in saved["hosts"]], saved["attempt"])
+        plan.round, plan.warm, plan.absence = saved.get("round", 0), set(saved.get("warm", ())), saved.get("absence", 0)
+        self.left_out, self._barred = [Host(**host) for host in saved.get("left_out", ())], set(saved.get("barred", ()))
         master = (saved["master"][0], saved["master"][1]) if saved["master"] else None
         cause = Cause(**saved["cause"]) if saved["cause"] else None
         testimony = Testimony.from_json(stored) if (stored := saved.get("testimony")) else None
         self._out += [Open(plan, create=not master and not cause), Note("adopted", "a new server took the job over")]
-        self.attempt = AttemptMachine(plan, now, self._out)
+        self.attempt = AttemptMachine(plan, now, self._out, self._gate(plan))
+        if times := saved.get("times"):
+            watch, first = self.attempt.stopwatch, times["first_collective"]
+            watch.opened = times["started"] - self.calendar
+            watch.moving = None if first is None else watch.opened + first
         self.attempt.adopt(master, cause, testimony, now)
         return self._commands()
 
@@ -154,26 +191,72 @@ class Job:
         self._out.clear()
         return commands
 
-    def _open(self, hosts: tuple[Host, ...], now: float) -> None:
-        plan = Plan(self.launch, hosts, len(self.history) + 1)
+    def _open(self, hosts: tuple[Host, ...], now: float, round: int = 0) -> None:
+        plan = Plan(self.launch, hosts, len(self.history) + 1, round)
         self._out += [Open(plan, create=True), Note("starting", f"connecting to {count(len(plan.placements), 'host')}")]
-        self.attempt = AttemptMachine(plan, now, self._out)
+        self.attempt = AttemptMachine(plan, now, self._out, self._gate(plan))
+        for node in self.attempt.nodes:
+            node.cold = self._claim_standbys(node.placement.host)
         self.attempt.begin()
 
+    def _gate(self, plan: Plan) -> Gate:
+        """The first attempt starts without waiting for nvidia-smi."""
+        return lambda host: self._health.memory_limits(host) if plan.attempt > 1 else None
+
+    def _claim_standbys(self, host: Host) -> str:
+        """Returns the reason, if the host should have had some and has none."""
+        plan = self.attempt.plan
+        problem = self._standbys.pop((plan.attempt, host.name), "no standby had been started yet")
+        if not problem:
+            plan.warm.add(host.name)
+        return problem if self.launch.spec.restart.warm and plan.attempt > 1 else ""
+
+    def _hear(self, event: NodeEvent, now: float) -> None:
+        attempt, message = self.attempt, event.message if isinstance(event, Heard) else None
+        host = attempt.nodes[event.node].placement.host
+        ended = isinstance(event, Lost) or isinstance(message, Stopping | Empty | Gone | Refused)
+        if ended and attempt.could_start and host.name in attempt.plan.warm:
+            attempt.plan.warm.remove(host.name)  # standbys must never cost the job its restart
+            attempt.replace(event.node, host, now)
+            attempt.nodes[event.node].cold = "its standbys were lost"
+        elif isinstance(message, Health):
+            self._judge_health(event.node, host, message, now)
+        else:
+            attempt.handle(event, now)
+
+    def _judge_health(self, index: int, host: Host, report: Health, now: float) -> None:
+        attempt, problems = self.attempt, self._health.hear(host.name, report)
+        at_gate = report.moment == "gate" and attempt.phase == Phase.PREPARE and index not in attempt.unfit
+        worst, reason = problems[0].severity if problems and at_gate else None, "; ".join(p.text for p in problems[:3])
+        if worst in ("broken", "degraded") and self._step_in(index, reason, now):
+            self._out.append(BadNode(host.name, reason, "hardware"))
+        elif worst == "broken":
+            self._out.append(BadNode(host.name, reason, "hardware"))
+            attempt.reject(index, reason, now)
+        else:
+            self._out += (Warn("health", f"{host.name}: {p.text}") for p in self._health.unsaid(host.name, problems))
+
+    def _step_in(self, index: int, reason: str, now: float) -> bool:
+        """No rank has started, so a spare can take a node's place without a restart."""
+        host, spares = self.attempt.nodes[index].placement.host, list(self.spares)
+        spare = restart.take_spare(host, spares) if self.attempt.could_start else None
+        if spare:
+            self.spares = tuple(spares)
+            self._out.append(Warn("spare", f"{host.name}: {reason}; using {spare.name} in its place"))
+            cold = self._claim_standbys(spare)
+            self.attempt.replace(index, spare, now)
+            self.attempt.nodes[index].cold = cold
+        return spare is not None
+
     def _pass_over(self, event: Unreachable, now: float) -> None:
-        """No rank has started, so a spare can step in without a restart."""
-        node, spares = self.attempt.nodes[event.node], list(self.spares)
+        node = self.attempt.nodes[event.node]
         host = node.placement.host
         if host.name != event.host or node.connected or node.cleanup:
             return
-        spare = restart.take_spare(host, spares) if self.attempt.could_start else None
-        if spare or host.name not in {active.name for active in self.launch.active}:
+        replaced = self._step_in(event.node, event.reason, now)
+        if replaced or host.name not in {active.name for active in self.launch.active}:
             self._passed_over[host.name] = event.reason
-        if spare:
-            self.spares = tuple(spares)
-            self._out.append(Warn("spare", f"{host.name}: {event.reason}; using {spare.name} in its place"))
-            self.attempt.replace(event.node, spare, now)
-        else:
+        if not replaced:
             self.attempt.handle(event, now)
 
     def _update_marks(self) -> None:
@@ -200,7 +283,11 @@ class Job:
 
     def _after_attempt(self, now: float, ticking: bool) -> None:
         attempt = self.attempt
-        if attempt.cause is None:
+        if attempt.is_replanned and not self._cancel:
+            self._replan(now)
+        elif attempt.is_replanned:
+            self._finish(self._cancel)
+        elif attempt.cause is None:
             if swallowed := blame.swallowed(attempt.outcomes.values(), attempt.plan.scene):
                 self._out.append(Warn("traceback", swallowed))
             self._finish(None)
@@ -210,15 +297,42 @@ class Job:
             self._finish(replace(self._cancel, detail=f"Before that, {self._next[0].cause.message}"))
         elif self._next and ticking and now >= self.deadline:
             (past, decision, _), self._next = self._next, None
-            self.history.append(past)
+            self.history.append(replace(past, times=attempt.stopwatch.read(self.calendar, now)))
             self.spares = decision.spares
-            self._open(decision.hosts, now)
+            back = [host for host in self.left_out if self._rechecks.get(host.name)]
+            self.left_out = [host for host in (*self.left_out, *decision.dropped) if host not in back]
+            self._open((*decision.hosts, *back), now)
+            self._mention_size(attempt.plan, [host.name for host in decision.dropped], [host.name for host in back])
+
+    def _replan(self, now: float) -> None:
+        """The same attempt, without the hosts that could not start."""
+        old = self.attempt
+        assert old.cause
+        unfit = [old.plan.placements[index].host for index in old.unfit]
+        silent = (host for host, kind in zip(unfit, old.unfit.values(), strict=True) if kind == "unreachable")
+        self._passed_over |= dict.fromkeys((host.name for host in silent), "it did not answer")
+        self.left_out += unfit
+        self._out.append(Warn("shrink", old.cause.detail or old.cause.message))
+        self._open(tuple(host for host in old.plan.hosts if host not in unfit), now, old.plan.round + 1)
+        self._mention_size(old.plan, [host.name for host in unfit], [])
+
+    def _mention_size(self, before: Plan, dropped: list[str], back: list[str]) -> None:
+        plan = self.attempt.plan
+        changes = [f"without {fold_hosts(dropped)}"] * bool(dropped) + [f"with {fold_hosts(back)} again"] * bool(back)
+        if changes:
+            size = f"changes from {before.world_size} to" if plan.world_size != before.world_size else "stays"
+            self._out.append(
+                Warn("resize", f"going on {' and '.join(changes)}: the world size {size} {plan.world_size}")
+            )
 
     def _consider_restart(self, cause: Cause, now: float) -> None:
         attempt, policy = self.attempt, self.launch.spec.restart
         nodes = {node.placement.host.name: node for node in attempt.nodes}
         collectives = max((outcome.collectives for outcome in attempt.outcomes.values()), default=0)
         past = restart.Attempt(attempt.plan.attempt, list(nodes), cause, collectives, attempt.stopped - attempt.began)
+        past.nodes.extend(
+            Share(host=at.host.name, ranks=list(at.ranks), slots=list(at.host.slots)) for at in attempt.plan.placements
+        )
         history = [*self.history, past]
         silent = {name for name, node in nodes.items() if node.cleanup == "unreachable" and node.connected}
         lost = silent | {name for name, node in nodes.items() if node.lost}
@@ -232,16 +346,25 @@ class Job:
         self._out += (BadNode(name, "KILL could not end its processes", "unkillable") for name in sorted(stuck))
         if (offender := restart.repeat_offender(history)) in decision.replaced.keys() - silent - stuck:
             self._out.append(BadNode(offender or "", f"blamed again and again: {cause.message}", "blamed"))
+        broken = restart.faulty_hardware(cause) if attempt.master else set()
+        self._out += (BadNode(name, cause.message, "hardware") for name in sorted(broken))
+        self._barred |= stuck | broken
         if not decision.hosts:
             self._finish(replace(cause, next_step=f"{decision.reason} {cause.next_step}".strip()))
             return
         self._next = past, decision, now + policy.backoff
+        waiting = [host for host in self.left_out if host.name not in self._barred]
+        self._rechecks, self._recheck_until = (
+            dict.fromkeys((host.name for host in waiting), None),
+            now + timeouts.RETURN,
+        )
+        self._out += [Recheck(waiting)] * bool(waiting)
         if not self._cancel and handed_to:
             doubt = f"clean-up is not confirmed for work that ranks handed to {' and '.join(handed_to)}"
             self._out.append(Warn("handoff", f"{doubt}, so the next attempt may start beside it; see `container:`"))
         if not self._cancel:
             swaps = "".join(f", with {new} in place of {old}" for old, new in decision.replaced.items())
-            wait = duration(max(self.deadline - now, 0))
+            wait = duration(max(self._next[2], attempt.fenced_at(), now) - now)
             why = " once the silent nodes must have stopped their ranks" if attempt.fenced_at() > self._next[2] else ""
             again = f"attempt {len(history) + 1} of {policy.max + 1} starts in {wait}{why}{swaps}"
             self._out.append(Note("restart", f"{cause.message}; {again}"))

@@ -60,9 +60,19 @@ def build(job: Job, record: Record) -> Report:
         "kill": {"hosts": killed, "message": f"KILL was needed on {fold_hosts(killed)}"} if killed else None,
         "master": {"addr": attempt.master[0], "port": attempt.master[1]} if attempt.master else None,
         "spares": [host.name for host in job.spares],
+        "left_out": [host.name for host in job.left_out],
         "history": [
-            {"attempt": past.number, "hosts": past.hosts, "cause": past.cause.to_json()} for past in job.history
+            {
+                "attempt": past.number,
+                "hosts": past.hosts,
+                "cause": past.cause.to_json(),
+                "world_size": sum(len(node["ranks"]) for node in past.nodes) or None,
+                "nodes": past.nodes,
+                "times": past.times,
+            }
+            for past in job.history
         ],
+        "times": None if job.queued else attempt.stopwatch.read(job.calendar),
         "detached": not job.launch.attached,
         "created": record.created,
         "started": record.started,

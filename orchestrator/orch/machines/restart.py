@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from orch.model.cause import Cause
 from orch.model.hosts import Host, Mark
 from orch.model.launch import Launch
+from orch.model.report import Share, Times
 from orch.model.spec import Restart
 
 _FINAL = ("cancelled", "launch", "timeout")
@@ -23,6 +24,8 @@ class Attempt:
     cause: Cause
     collectives: int
     seconds: float
+    nodes: list[Share] = field(default_factory=list)
+    times: Times | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Decision:
     spares: tuple[Host, ...] = ()
     reason: str = ""
     replaced: dict[str, str] = field(default_factory=dict)
+    dropped: tuple[Host, ...] = ()
 
 
 def _counts_against_hosts(cause: Cause) -> bool:
@@ -44,6 +48,10 @@ def repeat_offender(history: Sequence[Attempt]) -> str | None:
     if len(recent) < _BLAMED_IN_A_ROW or len(blamed) > 1 or len(hosts := blamed.pop()) != 1:
         return None
     return hosts[0]
+
+
+def faulty_hardware(cause: Cause) -> set[str]:
+    return set(cause.hosts) if cause.kind == "hardware" else set()
 
 
 def decide(
@@ -66,13 +74,20 @@ def decide(
     if _is_dead_end(history):
         return Decision(reason=f"Not restarting: the same exception ended {_SAME_IN_A_ROW} attempts with no progress.")
     chosen, left, replaced = list(hosts), list(spares), {}
-    for suspects in (unkillable, lost, {repeat_offender(history)}):
+    broken = faulty_hardware(history[-1].cause)
+    for suspects in (unkillable, lost, broken, {repeat_offender(history) or ""}):
         for index, host in enumerate(chosen):
             if host.name in suspects and (spare := take_spare(host, left)):
                 chosen[index], replaced[host.name] = spare, spare.name
-    if stuck := unkillable - replaced.keys():
+    dropped: list[Host] = []
+    for suspects in (unkillable, lost, broken):
+        for host in [host for host in chosen if host.name in suspects]:
+            if policy.min_nodes and len(chosen) > policy.min_nodes:
+                chosen.remove(host)
+                dropped.append(host)
+    if stuck := unkillable.intersection(host.name for host in chosen):
         return Decision(reason=f"Not restarting: {', '.join(sorted(stuck))} could not be cleaned, and no spare fits.")
-    return Decision(tuple(chosen), tuple(left), "", replaced)
+    return Decision(tuple(chosen), tuple(left), "", replaced, tuple(dropped))
 
 
 def avoid_bad_nodes(launch: Launch, bad: Mapping[str, Mark]) -> tuple[Launch, list[str]]:

@@ -63,6 +63,7 @@ class Network:
         self.own_machine = own_machine
         self.remote: set[int] = set()  # the nodes that are on other machines
         self.heard = 0.0  # when one of them last was
+        self.any_heard = 0.0  # and when any node was
 
 
 class Session:
@@ -77,7 +78,7 @@ class Session:
         self.heard = self.output_moved = now
         self.lease_end = now + plan.launch.lease
         self.epoch = epoch
-        self.tag = plan.launch.tag(plan.attempt, self.placement.index)
+        self.tag = plan.tag(self.placement)
         container = plan.launch.spec.container_of(self.placement.host.name)
         self.parting_time = timeouts.CONTAINER_END if container else timeouts.LINK_END
         self._plan = plan
@@ -89,6 +90,7 @@ class Session:
         self._orders: dict[type, m.Message] = {}
         self._deferred: list[m.Message] = []
         self._credit = 0
+        self._excused = 0.0
         self._clock: tuple[float, float] | None = None  # a time of ours, and the least that the agent's clock then was
         self._renewed = now
         self._resumed = 0.0  # NEVER while the launcher is suspended
@@ -108,7 +110,7 @@ class Session:
             self.received = self._credit = received
             if not self._create and not self._plan.launch.runs_here(self.placement.host):
                 self._network.remote.add(self._node)
-            self.heard = now
+            self.heard = self._network.any_heard = now
             self._dial()
 
     def send(self, message: m.Message) -> None:
@@ -166,8 +168,18 @@ class Session:
         silence = now - self.heard
         # Until a new agent greets, it is still being sent, and TCP can pause that on a link that is congested.
         limit = max(self._lease, timeouts.CONNECT) if self._create and self.agent == Agent.UNSEEN else self._lease
-        if silence > limit:
-            self._lose(f"no answer for {duration(limit)}", timeouts.LOOK_AFTER_SILENCE, "silent")
+        if self._plan.absence:
+            # If no node answers, they may all be training on without us. Once one does, the others get a whole lease.
+            self._excused = (
+                now if self._lease / 2 < now - self._network.any_heard < self._plan.absence else self._excused
+            )
+            limit += timeouts.ROAM_SLACK
+        if now - max(self.heard, self._excused) > limit:
+            self._lose(
+                f"no answer for {duration(round(silence) if self._plan.absence else limit)}",
+                timeouts.LOOK_AFTER_SILENCE,
+                "silent",
+            )
         wanted = not self.links or silence > timeouts.second_link_after(self._lease)
         if wanted and now >= self._next_dial and len(self.links) < _MOST_LINKS:
             self._dial()
@@ -228,7 +240,7 @@ class Session:
 
     def arrived(self, link: int, messages: list[m.Message], mid_frame: bool, now: float) -> None:
         """Bytes came, which completed these messages and perhaps began another."""
-        self.heard = now
+        self.heard = self._network.any_heard = now
         if mid_frame:
             self.output_moved = now
         for message in messages:

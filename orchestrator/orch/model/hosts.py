@@ -19,7 +19,7 @@ class Host:
         return self.name in ("localhost", "127.0.0.1", "::1") and self.user is None and self.port is None
 
 
-MarkKind = Literal["unreachable", "unkillable", "blamed"]
+MarkKind = Literal["unreachable", "unkillable", "blamed", "hardware"]
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,7 @@ class Launch:
     def runs_here(self, host: Host) -> bool:
         return self.route == "here" or (self.route == "login" and host.local)
 
-    def tag(self, attempt: int, node: int) -> int:
+    def tag(self, attempt: int, node: int | str) -> int:
         return int.from_bytes(hashlib.sha256(f"{self.id} {attempt} {node}".encode()).digest()[:_TAG_BYTES])
 
     def to_json(self, pool: Sequence[Host] = ()) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """From a job to what each node is told: ranks, argv and environment."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from orch_agent.protocol.messages import STDOUT, EnvStep, Prepare, RankOrder, Start
@@ -22,10 +22,15 @@ class Placement:
 
 
 class Plan:
-    def __init__(self, launch: Launch, hosts: Sequence[Host], attempt: int) -> None:
+    def __init__(
+        self, launch: Launch, hosts: Sequence[Host], attempt: int, round: int = 0, warm: Iterable[str] = ()
+    ) -> None:
         self.launch = launch
         self.hosts = tuple(hosts)
         self.attempt = attempt
+        self.round = round  # how often the attempt has been planned again, with fewer hosts, before any rank started
+        self.warm = set(warm)  # the hosts whose agent is there already, with standbys
+        self.absence = 0.0  # how long its agents have been allowed to roam
         self.world_size = 0
         self.placements: list[Placement] = []  # those that this launcher starts
         self.host_of: dict[int, str] = {}
@@ -43,6 +48,12 @@ class Plan:
         self.placements[node] = Placement(old.index, host, old.ranks)
         self.hosts = (*self.hosts[: old.index], host, *self.hosts[old.index + 1 :])
         self.host_of.update(dict.fromkeys(old.ranks, host.name))
+
+    def tag(self, placement: Placement) -> int:
+        """Standbys start before their host's place is known, so theirs goes by its name."""
+        if placement.host.name in self.warm:
+            return self.launch.tag(self.attempt, f"standby {placement.host.name}")
+        return self.launch.tag(self.attempt, f"{placement.index} {self.round}" if self.round else placement.index)
 
     def settings(self, host: Host) -> HostSettings:
         return self.launch.spec.hosts.get(host.name) or HostSettings.model_construct()
@@ -123,6 +134,7 @@ class Plan:
             numa=spec.bind == "numa",
             own_device=bool(spec.torchrun and spec.torchrun.virtual_local_rank),
             error_files=bool(spec.torchrun),
+            warm=spec.restart.warm,
         )
 
     def shows(self, placement: Placement, rank: int, stream: int) -> bool:

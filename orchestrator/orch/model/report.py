@@ -50,10 +50,30 @@ class Node(TypedDict):
     port: NotRequired[int | None]
 
 
+class Times(TypedDict):
+    """Of one attempt. All but the first two are seconds, and any is null until it has happened."""
+
+    started: float
+    ended: float | None
+    first_collective: Annotated[float | None, Field(description="From its start.")]
+    detect: Annotated[float | None, Field(description="From the first sign of its trouble to the order to stop.")]
+    stop: Annotated[float | None, Field(description="From that order until its nodes were clean or given up.")]
+    wait: Annotated[float | None, Field(description="From then to the next attempt's start.")]
+
+
+class Share(TypedDict):
+    host: str
+    ranks: list[int]
+    slots: list[int]
+
+
 class PastAttempt(TypedDict):
     attempt: int
     hosts: list[str]
     cause: Cause
+    world_size: NotRequired[int | None]
+    nodes: NotRequired[list[Share]]
+    times: NotRequired[Times | None]
 
 
 class Notice(TypedDict):
@@ -99,7 +119,9 @@ class Report(Basics):
     kill: NotRequired[Kill | None]
     master: Master | None
     spares: list[str]
+    left_out: NotRequired[Annotated[list[str], Field(description="Hosts that it has gone on without.")]]
     history: list[PastAttempt]
+    times: NotRequired[Annotated[Times | None, Field(description="Of the last attempt.")]]
     warnings: list[Notice]
     detached: bool
     coordinator: str

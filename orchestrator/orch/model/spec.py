@@ -138,6 +138,8 @@ class Restart(Section):
     max: Annotated[int, Field(ge=0, le=10_000)] = _key(0, "How often to start the whole group again.")
     backoff: Duration = _key(1.0, "The pause before a restart.")
     spares: Annotated[int, Field(ge=0)] = _key(0, "The last N hosts are held back to replace bad ones.")
+    warm: bool = _key(False, "Keep a standby for each rank, which has made the script's slow imports.")
+    min_nodes: Annotated[int, Field(ge=1)] | None = _key(None, "With no spare left, go on with as few nodes as this.")
 
 
 class Notify(Section):
@@ -210,6 +212,7 @@ class JobSpec(Section):
     grace: Duration = _key(30.0, "From stop_signal to KILL.")
     node_timeout: Lease = _key(30.0, "Silence after which a node is lost and stops its own ranks.")
     lease: Lease | None = _key(None, "The same for a server's job. Default: node_timeout if given, else 2m.")
+    absence: Duration = _key(3600.0, "How long past its lease a server's job runs on, while it finishes collectives.")
     start_timeout: Period = _key(600.0, "The limit on connecting, sync and setup. With an image: 1h.")
     timeout: Period | None = _key(None, "The wall-clock limit of the whole job.")
     probe: bool = _key(True, "Watch Python ranks from the inside.")

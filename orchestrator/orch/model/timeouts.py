@@ -31,6 +31,8 @@ STACKS = 3.0
 REPLY = 5.0  # beyond an agent's own deadline, for its answer to arrive
 FENCE_SLACK = GUARDIAN_SLACK + 1.0
 LINK_END, CONTAINER_END = 2.0, 20.0  # for a released link to close; in the second case an engine tidies up first
+ROAM_SLACK = 5.0  # between a collective's end on one node and on another, and until the coordinator has heard of it
+RETURN = 3.0  # for hosts that were left out to answer, before a restart
 LAST_OUTPUT = 3.0  # without any movement, from a node that is empty
 
 # The disk

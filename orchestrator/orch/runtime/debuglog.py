@@ -15,6 +15,7 @@ from orch.machines.events import BadNode
 from orch.model.launch import Launch
 
 _TEXTS = {"kind", "host", "reason", "contact", "topic", "stage", "name", "master", "addresses", "capabilities"}
+_TEXTS |= {"moment", "state"}
 _NUMBER_LISTS = {"pids", "unkillable", "slots"}
 
 

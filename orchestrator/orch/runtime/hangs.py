@@ -101,6 +101,9 @@ class HangDetector:
             if not request.nodes:
                 request.answered.set()
 
+    def ranks_of(self, node: int) -> Sequence[int]:
+        return self._roster.ranks[node]
+
     async def stacks(self) -> list[StackGroup]:
         return stacks.group(await self._ask_stacks(), self._roster.scene)
 
@@ -220,7 +223,10 @@ class HangDetector:
                 cause = deadlock.describe(finding, evidence, entries, self._roster.scene)
                 self._keep(stacks.group(entries, self._roster.scene))
                 if action is Action.KILL:
-                    self._step((Explain if self._timed_out else Condemn)(self._plan.attempt, cause))
+                    attempt = self._plan.attempt
+                    self._step(
+                        Explain(attempt, cause) if self._timed_out else Condemn(attempt, cause, tracker.progressed)
+                    )
                 elif self._first_time(cause.message):
                     self._warn("deadlock", f"{cause.message} (not killed: hang.deadlock is warn)", cause)
                 return
@@ -272,7 +278,7 @@ class HangDetector:
             self._stalled_since = since
             self._warn("stall", cause.message, cause)
         if action is Action.KILL:
-            self._step(Condemn(self._plan.attempt, cause))
+            self._step(Condemn(self._plan.attempt, cause, since))
 
     def _look_for_straggler(self) -> None:
         late = self.tracker.take_straggler()

@@ -5,7 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NotRequired, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from orch.concurrency.offload import Holder
 from orch.concurrency.tasks import Tasks
@@ -16,7 +16,7 @@ from orch.machines.checkpoint import Checkpoint
 from orch.machines.job import Job
 from orch.model import timeouts
 from orch.model.cause import Cause
-from orch.model.hosts import Mark, StoredHost
+from orch.model.hosts import Host, Mark, StoredHost
 from orch.model.launch import Launch
 from orch.model.report import LogEvent, Notice, Report
 from orch.model.text import printable
@@ -24,6 +24,7 @@ from orch.store.disk import DiskHangs
 from orch.store.journal import Journal
 from orch.store.store import Orphan, Store
 from orch.store.writer import Writer
+from orch.transport import visit
 from orch.transport.channel import Dial
 from orch_agent.protocol import messages as m
 
@@ -34,9 +35,14 @@ from .samples import Samples
 from .scope import AttemptScope, Owner
 from .terminal import Terminal
 
+if TYPE_CHECKING:
+    from .standbys import Standbys
+
 _NOTIFIED = {"failed": "failure", "succeeded": "success", "restart": "restart"}
 _NOTIFIED |= dict.fromkeys(("stall", "deadlock", "debugger"), "stall")
 _EPOCHS_PER_SERVER = 1 << 32
+_EPOCHS_OF_STANDBYS = 1 << 31  # the lower ones, so that an attempt can take their agents over
+_STANDBYS_AFTER = 3.0  # or at the first collective; until then the ranks need the node for their own imports
 _MOST_WARNINGS = 20
 
 
@@ -69,7 +75,9 @@ class Runner:
         writer: Holder[Writer] | None = None,
     ) -> None:
         self.job = Job(launch)
+        self.job.calendar = time.time() - time.monotonic()
         self.scope: AttemptScope | None = None
+        self.standbys: Standbys | None = None
         self.samples = Samples()
         self.on_event: Callable[[LogEvent], object] = lambda event: None
         self.on_saved: Callable[[Report], object] = lambda report: None
@@ -83,6 +91,7 @@ class Runner:
         self._store = store
         self._side_tasks = Tasks(lambda error: self.journal.debug(debuglog.fault(error)))
         self._looking: asyncio.Task[object] | None = None
+        self._retiring: list[asyncio.Task[object]] = []
         self._wake = asyncio.Event()
         self._fault: Exception | None = None
         self._incarnation = 0
@@ -115,6 +124,10 @@ class Runner:
         self._incarnation, self.request = saved["incarnation"] + 1, saved["request"]
         if report["state"] != "queued":
             self._obey(self.job.resume(saved, max(time.time() - orphan.saved, 0), time.monotonic()))
+            if self.job.launch.spec.restart.warm:
+                earlier = self._new_standbys()
+                earlier.find_earlier(self.job.spares)
+                self._retiring.append(self._side_tasks.spawn(earlier.close()))
 
     def step(self, event: e.Event) -> None:
         if not isinstance(event, e.Tick):
@@ -142,6 +155,9 @@ class Runner:
             await self._tick_until_finished()
             if self._looking and not self._looking.done():
                 await asyncio.wait([self._looking], timeout=timeouts.DISK_DOUBT)
+            self._retire_standbys()
+            if self._retiring:
+                await asyncio.wait(self._retiring)
             if self.scope:
                 await self.scope.close(lambda: self.save(final=True))
             else:
@@ -161,6 +177,8 @@ class Runner:
             ) from error
         finally:
             self._side_tasks.cancel()
+            if self.standbys:
+                self.standbys.abandon()
             if self.scope:
                 self.scope.abandon()
 
@@ -214,10 +232,13 @@ class Runner:
                 # We were stopped or starved, so the silence may be ours: read the sockets before judging anyone.
                 self.journal.debug(f"the coordinator stood still for {now - last:.1f} s")
                 self.scope.excuse(now - last, now)
+                if self.standbys:
+                    self.standbys.excuse(now - last, now)
                 await asyncio.sleep(0.3)
             last = now = time.monotonic()
             if self.scope:
                 self.scope.tick(now)
+            self._tend_standbys(now)
             self.step(e.Tick())
             if self.scope and self.job.state == "running":
                 self.samples.take(now, self.scope.detector.tracker.collectives)
@@ -226,6 +247,37 @@ class Runner:
             self.journal.tick()
             if self._owner.terminal:
                 self._owner.terminal.tick()
+
+    def _tend_standbys(self, now: float) -> None:
+        job, scope, attempt = self.job, self.scope, self.job.attempt
+        if not scope or job.finished or not job.launch.spec.restart.warm:
+            return
+        if self.standbys:
+            self.standbys.tick(now, scope)
+            if self.standbys.attempt <= attempt.plan.attempt and attempt.master:
+                self._retire_standbys()
+            return
+        due = attempt.stopwatch.moving is not None or now - attempt.began > _STANDBYS_AFTER
+        due &= all(task.done() for task in self._retiring)  # new ones may get the same tags
+        if due and job.state == "running" and attempt.master and attempt.plan.attempt <= job.launch.spec.restart.max:
+            self.standbys = self._new_standbys()
+            self.standbys.start(job.spares, scope.environments, attempt.master[0])
+
+    def _new_standbys(self) -> "Standbys":
+        from .standbys import Standbys
+
+        return Standbys(self.job.attempt.plan, self._incarnation * _EPOCHS_PER_SERVER, self._owner, self.note)
+
+    def _retire_standbys(self) -> None:
+        standbys, self.standbys = self.standbys, None
+        if standbys and self.scope:
+            standbys.tick(time.monotonic(), self.scope)
+            self._retiring.append(self._side_tasks.spawn(standbys.close()))
+
+    async def _recheck(self, attempt: int, host: Host) -> None:
+        python = self.job.attempt.plan.python(host)
+        problem = await visit.login_problem(self._owner.dial, host, python, needs_python=bool(python))
+        self.step(e.Rechecked(attempt, host.name, not problem))
 
     def _obey(self, commands: list[e.Command]) -> None:
         job = self.job
@@ -240,7 +292,8 @@ class Runner:
             else:
                 self._carry_out(command)
         attempt = job.attempt
-        stage = job.state, attempt.plan.attempt, attempt.master, bool(attempt.cause), len(job.spares)
+        plan = attempt.plan.attempt, attempt.plan.round, len(attempt.plan.warm), attempt.plan.absence
+        stage = job.state, plan, attempt.master, bool(attempt.cause), len(job.spares)
         if stage != self._saved_as:
             self._saved_as = stage
             if self._owner.terminal:
@@ -248,6 +301,8 @@ class Runner:
             if self.scope:
                 self.scope.detect(job.state == "running")
             self.save()
+        if job.state == "stopping" and job.deadline <= time.monotonic():
+            self._wake.set()  # a restart that is due need not wait for the next tick
         if durable and self.scope:
             self.scope.send_once_saved(durable)
 
@@ -255,7 +310,7 @@ class Runner:
         if isinstance(command, e.Send):
             self.connections[command.node].send(command.message)
         elif isinstance(command, e.Open):
-            previous, epoch = self.scope, self._incarnation * _EPOCHS_PER_SERVER
+            previous, epoch = self.scope, self._incarnation * _EPOCHS_PER_SERVER + _EPOCHS_OF_STANDBYS
             self.scope = AttemptScope(command.plan, command.create, epoch, self._owner)
             self.scope.open(previous)
         elif isinstance(command, e.Replace):
@@ -269,5 +324,8 @@ class Runner:
             self.warn(command.kind, command.message)
         elif isinstance(command, e.BadNode):
             self.journal.mark(command.host, Mark(printable(command.reason), command.kind, self.job.launch.id))
+        elif isinstance(command, e.Recheck):
+            for host in command.hosts:
+                self._side_tasks.spawn(self._recheck(self.job.attempt.plan.attempt, host))
         else:
             self.journal.lift_unreachable(command.hosts)

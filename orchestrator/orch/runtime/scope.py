@@ -15,6 +15,7 @@ from orch.model import timeouts
 from orch.model.cause import Cause
 from orch.model.debugging import Reply, Turn
 from orch.model.plan import Plan
+from orch.model.text import duration
 from orch.store.journal import Journal
 from orch.transport.channel import Dial
 from orch_agent.contain import procs
@@ -28,17 +29,9 @@ from .terminal import Terminal
 
 # The messages that the job machine decides on.
 _FACTS = (
-    m.Preparing,
-    m.Prepared,
-    m.Reached,
-    m.Started,
-    m.LaunchFailed,
-    m.Outcome,
-    m.Stopping,
-    m.Empty,
-    m.Gone,
-    m.HandedOff,
-)
+    m.Preparing, m.Prepared, m.Reached, m.Started, m.LaunchFailed, m.Outcome, m.Stopping, m.Empty, m.Gone, m.HandedOff,
+    m.Health, m.Exiting,
+)  # fmt: skip
 _RETRY_DETECTOR = 5.0
 
 
@@ -57,7 +50,7 @@ class Owner:
 
 class AttemptScope:
     def __init__(self, plan: Plan, create: bool, epoch: int, owner: Owner) -> None:
-        self._plan = plan
+        self.plan = plan
         self._create = create
         self._epoch = epoch
         self._owner = owner
@@ -67,6 +60,8 @@ class AttemptScope:
         self._network = Network(procs.machine_id())
         self._detecting: asyncio.Task[object] | None = None
         self._detector_faults: set[str] = set()
+        self._superseded = self._moving = self._blackout = False
+        self.environments: dict[int, m.Environment] = {}  # by node
         self.connections = [self._connection(node) for node in range(len(plan.placements))]
         keep = partial(self._journal.keep, "stacks")
         self.debuggers = Debuggers(plan)
@@ -75,11 +70,15 @@ class AttemptScope:
         )
 
     def open(self, previous: "AttemptScope | None") -> None:
+        if previous:
+            previous._superseded = True  # an attempt that is planned again keeps its number
         self._tasks.spawn(self._open(previous))
 
     def replace(self, node: int) -> None:
-        self.connections[node].abandon()
+        old = self.connections[node]
         connection = self.connections[node] = self._connection(node)
+        old.session.release()
+        self._tasks.spawn(old.release()).add_done_callback(lambda _: old.abandon())
 
         async def start() -> None:
             await self._saved()
@@ -105,8 +104,18 @@ class AttemptScope:
         for connection in self.connections:
             connection.tick(now)
         self._bypass_hung_disk()
-        if self._detecting and not self._detecting.done() and (cause := self.debuggers.overdue(now)):
-            self._owner.step(e.Condemn(self._plan.attempt, cause))
+        if not self._detecting or self._detecting.done():
+            return
+        if cause := self.debuggers.overdue(now):
+            self._owner.step(e.Condemn(self.plan.attempt, cause))
+        if not self._moving and self.detector.tracker.collectives:
+            self._moving = not any(connection.session.is_awaited for connection in self.connections)
+            if self._moving:
+                self._owner.step(e.Moving(self.plan.attempt))
+        was, self._blackout = self._blackout, now - self._network.any_heard > self.plan.launch.lease
+        if self.plan.absence and self._blackout and not was:
+            wait = f"its ranks may be training on, so the job is kept for {duration(self.plan.absence)} (`absence`)"
+            self._owner.warn("silence", f"no node answers; {wait}", None)
 
     def debug(self, turn: Turn) -> Reply:
         reply, order = self.debuggers.exchange(turn, time.monotonic())
@@ -163,13 +172,18 @@ class AttemptScope:
         self._tasks.cancel()
 
     def _connection(self, node: int) -> Connection:
-        session = Session(self._plan, node, self._network, self._epoch, self._create, time.monotonic())
-        python = self._plan.python(session.placement.host)
-        return Connection(session, python, self._owner.dial, self._tasks, self._hear, self._journal.debug)
+        session = Session(self.plan, node, self._network, self._epoch, self._create, time.monotonic())
+        python = self.plan.python(session.placement.host)
+
+        def hear(event: e.NodeEvent) -> None:
+            if self.connections[node].session is session:  # or another has taken its place
+                self._hear(event)
+
+        return Connection(session, python, self._owner.dial, self._tasks, hear, self._journal.debug)
 
     async def _saved(self) -> None:
         """A later server must know of every host that may have an agent, and use higher epochs."""
-        if not self._plan.launch.attached:
+        if not self.plan.launch.attached:
             await self._journal.saved()
 
     async def _open(self, previous: "AttemptScope | None") -> None:
@@ -179,7 +193,7 @@ class AttemptScope:
             finally:
                 previous.abandon()
         await self._saved()
-        stored = await self._journal.open_logs(self._plan.attempt, recover=not self._create)
+        stored = await self._journal.open_logs(self.plan.attempt, recover=not self._create)
         for node, connection in enumerate(self.connections):
             connection.start(stored.get(node, 0))
 
@@ -197,7 +211,12 @@ class AttemptScope:
         elif isinstance(message, m.Debugging):
             if notice := self.debuggers.hear(event.node, message, time.monotonic()):
                 self._owner.warn("debugger", notice, None)
-        elif message is None or isinstance(message, _FACTS):
+        elif isinstance(message, m.Environment):
+            self.environments[event.node] = message
+        elif (message is None or isinstance(message, _FACTS)) and not self._superseded:
+            if isinstance(event, e.Lost):
+                own = self.detector.ranks_of(event.node)
+                event.stuck_since = self.detector.tracker.stuck_since(own, time.monotonic())
             self._owner.step(event)
         if isinstance(message, m.Stopping | m.ProbeFailed) and message.traceback:
             self._journal.debug(f"{connection.placement.host.name}: fault in orch\n{message.traceback}")
@@ -214,9 +233,9 @@ class AttemptScope:
                 terminal.wait_for_room()
             call_on(self._loop, partial(connection.credit, chunk.seq))
 
-        if terminal and self._plan.shows(connection.placement, chunk.rank, chunk.stream):
+        if terminal and self.plan.shows(connection.placement, chunk.rank, chunk.stream):
             terminal.show(chunk.rank, connection.placement.host.name, chunk.stream, chunk.data)
-        if path := self._plan.log_file(connection.placement, chunk.rank, chunk.stream):
+        if path := self.plan.log_file(connection.placement, chunk.rank, chunk.stream):
             self._journal.copy(path, chunk.data)
         self._journal.output(node, chunk, credit)
 
@@ -249,5 +268,5 @@ class AttemptScope:
             self._detector_faults.add(fault)
             self._journal.debug(fault)
         if first:
-            advice = debuglog.ask_for_report(self._plan.launch.id)
+            advice = debuglog.ask_for_report(self.plan.launch.id)
             self._owner.warn("unmonitored", f"hang detection met a fault in orch, and may miss a hang; {advice}", None)

@@ -126,7 +126,7 @@ class Service(Jobs):
         if runner.job.queued:
             self._requeue(runner)
         else:
-            self.pool.hold(job_id, [*runner.job.attempt.plan.hosts, *runner.job.spares])
+            self.pool.hold(job_id, [*runner.job.attempt.plan.hosts, *runner.job.spares, *runner.job.left_out])
         self._tasks.spawn(self._run(runner, orphan.folder))
         self._say(f"adopted job {job_id}")
 

@@ -23,9 +23,16 @@ class View:
 
 def hosts_of(report: Report, attempt: int) -> dict[int, str]:
     """By rank."""
-    past = {entry["attempt"]: entry["hosts"] for entry in report.get("history", [])}
-    hosts = past.get(attempt) or [node["host"] for node in report["nodes"]]
+    past = next((entry for entry in report.get("history", []) if entry["attempt"] == attempt), None)
+    if past and past.get("nodes"):
+        return {number: node["host"] for node in past["nodes"] for number in node["ranks"]}
+    hosts = past["hosts"] if past else [node["host"] for node in report["nodes"]]  # earlier releases kept their size
     return {number: host for host, node in zip(hosts, report["nodes"], strict=False) for number in node["ranks"]}
+
+
+def most_ranks(report: Report) -> int:
+    """In any of its attempts."""
+    return max([report["world_size"], *(past.get("world_size") or 0 for past in report.get("history", []))])
 
 
 class LogText:
@@ -35,8 +42,8 @@ class LogText:
         latest = max(report["attempts"], 1)
         if attempt is not None and not 1 <= attempt <= latest:
             raise InputError(f"there is no attempt {attempt}; this job has attempts 1 to {latest}")
-        if view.rank is not None and not 0 <= view.rank < report["world_size"]:
-            raise InputError(f"there is no rank {view.rank}; this job has ranks 0 to {report['world_size'] - 1}")
+        if view.rank is not None and not 0 <= view.rank < most_ranks(report):
+            raise InputError(f"there is no rank {view.rank}; this job has ranks 0 to {most_ranks(report) - 1}")
         self.attempt = attempt or latest
         self.offset = 0
         self._folder = folder.logs(self.attempt)

@@ -1,29 +1,17 @@
-"""Short jobs of orch's own, on the user's hosts: the faults of `orch drill`, and the all-reduce of `orch check`."""
+"""`orch drill`: staging faults with a dummy job."""
 
 import asyncio
-import secrets
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
-from orch.model.launch import Launch, RankOptions
+from orch.model.launch import Launch
 from orch.model.plan import Placement
-from orch.model.spec import Notify
-from orch.runtime.runner import Runner
-from orch.store.home import Home
-from orch.store.reading import LogText, View
-from orch.store.store import Store
 from orch.transport import visit
 from orch.transport.dialer import Dialer
 from orch.transport.errors import DialError
 from orch_agent.protocol.messages import Clean
 
-from .preflight import Result
-
-_GRACE = 2.0
+from .trial import output, trial
 
 # Every rank has a worker and a daemon that has left its session and environment. On USR1 the last plays its part.
 _DUMMY = """
@@ -47,22 +35,6 @@ if last and part == "sigkill":
 if last and part == "agent" and open(f"/proc/{agent}/comm").read() == "orch-agent\\n":
     os.kill(agent, signal.SIGKILL)
 time.sleep(300)
-"""
-
-_ALL_REDUCE = """
-import os, time, torch, torch.distributed as dist
-gpu = torch.cuda.is_available() and dist.is_nccl_available()
-if gpu:
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group("nccl" if gpu else "gloo")
-for _ in range(2):
-    values = torch.ones(1 << 20, device="cuda" if gpu else "cpu")
-    began = time.perf_counter()
-    dist.all_reduce(values)
-    assert bool((values == dist.get_world_size()).all()), "the sum is wrong"
-took = time.perf_counter() - began
-print(f"result: {dist.get_backend()}, 4 MiB across {dist.get_world_size()} ranks in {took * 1000:.0f} ms")
-dist.destroy_process_group()
 """
 
 
@@ -92,39 +64,10 @@ class Drilled:
     problem: str = ""
 
 
-@contextmanager
-def _trial(launch: Launch, source: str, **changes: object) -> Iterator[Runner]:
-    """In a store of its own, so that it shows in no job list and marks no node as bad."""
-    quiet = {"notify": Notify(), "restart": launch.spec.restart.model_copy(update={"max": 0}), "per_node": False}
-    spec = launch.spec.model_copy(update={**quiet, "timeout": 180, "grace": _GRACE, **changes})
-    launch = replace(launch, id=secrets.token_hex(6), spec=spec, options=RankOptions(inline_script=source))
-    with tempfile.TemporaryDirectory(prefix="orch-trial-") as folder:
-        home = Home(Path(folder))
-        home.create()
-        home.job(launch.id).path.mkdir()
-        runner = Runner(launch, Store(home), Dialer(launch))
-        runner.begin(launch)
-        yield runner
-
-
-def _output(runner: Runner, rank: int | None = None) -> str:
-    return (LogText(runner.journal.folder, runner.report(), None, View(rank)).read(64 << 20) or b"").decode(
-        errors="replace"
-    )
-
-
-async def try_all_reduce(launch: Launch) -> Result:
-    unsynced = {"sync": False, "workdir": "~", "setup": None} if launch.spec.sync else {}
-    with _trial(launch, _ALL_REDUCE, args=[], **unsynced) as runner:
-        if cause := (await runner.run())["cause"]:
-            return Result("all-reduce", "fail", f"{cause['message']}; check the firewall and NCCL_SOCKET_IFNAME")
-        return Result("all-reduce", "ok", _output(runner, 0).partition("result: ")[2].partition("\n")[0])
-
-
 async def stage(launch: Launch, fault: Fault) -> Drilled:
-    with _trial(launch, _DUMMY, args=[fault.part]) as runner:
+    with trial(launch, _DUMMY, args=[fault.part]) as runner:
         running, plan = asyncio.ensure_future(runner.run()), runner.job.attempt.plan
-        while _output(runner).count("] ready\n") < plan.world_size:
+        while output(runner).count("] ready\n") < plan.world_size:
             if running.done():
                 cause = running.result()["cause"]
                 problem = f"{cause['message']}\n{cause['detail']}".strip() if cause else "it ended early"
@@ -144,7 +87,7 @@ async def stage(launch: Launch, fault: Fault) -> Drilled:
 
         async def survivors(placement: Placement) -> int:
             """Counted, and ended, over a new login."""
-            order = Clean(False, [plan.launch.tag(1, placement.index)])
+            order = Clean(False, [plan.tag(placement)])
             while True:
                 found = await visit.clean(dial, placement.host, launch.python, order)
                 if not found.live_jobs or time.monotonic() > struck + 30:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from orch.diagnose import health
 from orch.model.hosts import Host
 from orch.model.text import count, size
 from orch_agent.protocol.messages import Facts
@@ -43,6 +44,8 @@ def judge(surveys: Sequence[Survey]) -> dict[Result, list[str]]:
     for survey in surveys:
         for result in _judge_host(survey, {name: top[0][0] for name, top in usual.items() if top}):
             table.setdefault(result, []).append(survey.host.name)
+    for name, result in _infiniband(surveys):
+        table.setdefault(result, []).append(name)
     order = list(dict.fromkeys(result.check for result in table))
     return dict(sorted(table.items(), key=lambda row: order.index(row[0].check)))
 
@@ -72,7 +75,7 @@ def _judge_host(survey: Survey, usual: Mapping[str, str]) -> list[Result]:
                 Result(name, "warn" if name == "python" else "fail", f"{differs}; install one version everywhere")
             )
     if facts:
-        results += [*gpus(facts, survey.host.slots), _disk(facts["disk"]), _shm(facts["shm"])]
+        results += [*gpus(facts, survey.host.slots), *_health(facts), _disk(facts["disk"]), _shm(facts["shm"])]
     if survey.skew is not None:
         off = f"{survey.skew:+.0f} s from this machine; run NTP, or logs and build caches will mislead"
         results.append(Result("clock", "warn", off) if abs(survey.skew) > _SKEW else Result("clock", "ok", ""))
@@ -109,6 +112,34 @@ def gpus(facts: Facts, slots: Sequence[int]) -> list[Result]:
         Result("GPUs", "ok", models),
         Result("GPUs free", "fail", busy) if others else Result("GPUs free", "ok", ""),
     ]
+
+
+def _health(facts: Facts) -> list[Result]:
+    if "health" not in facts or not facts["health"]["gpus"]:
+        return []
+    fix = "leave the node out, and reset the GPU or have it looked at"
+    problems = health.judge(facts["health"], None)
+    found = [Result("GPU health", "fail" if p.severity == "broken" else "warn", f"{p.text}; {fix}") for p in problems]
+    return found or [Result("GPU health", "ok", "")]
+
+
+def _infiniband(surveys: Sequence[Survey]) -> list[tuple[str, Result]]:
+    """Many nodes have ports that were never plugged in, so each is held against the best of the others."""
+    rates = {
+        survey.host.name: [port["rate"] for port in survey.facts["health"]["ports"] if port["active"]]
+        for survey in surveys
+        if "health" in survey.facts and survey.facts["health"]["ports"]
+    }
+    best, found = max(map(sum, rates.values()), default=0), []
+    for name, own in rates.items():
+        text = f"{count(len(own), 'port')} up, {sum(own):g} Gb/s"
+        if sum(own) < best:
+            found.append(
+                (name, Result("InfiniBand", "warn" if own else "fail", f"{text}, but {best:g} elsewhere; see ibstat"))
+            )
+        else:
+            found.append((name, Result("InfiniBand", "ok" if own else "warn", text)))
+    return found
 
 
 def _rows(text: str, columns: int) -> list[list[str]]:

@@ -18,7 +18,7 @@ from orch.model.text import parse_ranks
 from orch.runtime.client import LocalClient
 from orch.runtime.jobs import Jobs
 from orch.runtime.service import Service
-from orch.store.reading import PAGE, View
+from orch.store.reading import PAGE, View, most_ranks
 
 from . import models, streams
 
@@ -70,7 +70,7 @@ def read_routes(jobs: Jobs) -> APIRouter:
         """About `limit` bytes from `offset`, or from `tail` bytes before the end. Pass the header X-Next-Offset as the
         next `offset`. With `follow`, the response stays open until the attempt ends."""
         report = await jobs.report(id)
-        view = View(rank, parse_ranks(ranks, report["world_size"]), timestamps, tail)
+        view = View(rank, parse_ranks(ranks, most_ranks(report)), timestamps, tail)
         text = await jobs.store.open_output(report, attempt, view, offset)
         if follow:
             return StreamingResponse(streams.follow_logs(jobs, id, text), media_type=_TEXT)

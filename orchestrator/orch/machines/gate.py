@@ -1,0 +1,30 @@
+"""What a job remembers of its hosts' health, from one attempt to the next. Pure."""
+
+from orch.diagnose import health
+from orch.diagnose.health import Problem
+from orch_agent.protocol.messages import Health, Readings
+
+
+class HealthRecord:
+    def __init__(self) -> None:
+        self._at_launch: dict[str, Readings] = {}
+        self._said: set[tuple[str, Problem]] = set()
+
+    def memory_limits(self, host: str) -> dict[str, int]:
+        return health.memory_limits(self._at_launch.get(host))
+
+    def hear(self, host: str, report: Health) -> list[Problem]:
+        """The worst first."""
+        before = self._at_launch.get(host)
+        if report.moment == "launch" and (before is None or before["silent"]):
+            self._at_launch[host] = report.readings
+            return health.judge(report.readings, report.readings)
+        found = health.judge(report.readings, before)
+        if report.moment == "gate":
+            found += health.still_full(report.readings, before)
+        return sorted(found, key=lambda problem: problem.severity)
+
+    def unsaid(self, host: str, problems: list[Problem]) -> list[Problem]:
+        news = [problem for problem in problems if (host, problem) not in self._said]
+        self._said.update((host, problem) for problem in news)
+        return news

@@ -1,0 +1,35 @@
+"""Where an attempt's time went. Pure."""
+
+from dataclasses import dataclass
+
+from orch.model.report import Times
+
+
+@dataclass(eq=False)
+class Stopwatch:
+    """Each is a time on the machine's clock."""
+
+    opened: float
+    moving: float | None = None
+    troubled: float | None = None
+    stopped: float | None = None
+    over: float | None = None
+
+    def trouble(self, since: float) -> None:
+        if self.stopped is None:
+            self.troubled = since if self.troubled is None else min(self.troubled, since)
+
+    def read(self, calendar: float, next_opened: float | None = None) -> Times:
+        """`calendar` is what to add to that clock for a date."""
+        return {
+            "started": self.opened + calendar,
+            "ended": None if self.over is None else self.over + calendar,
+            "first_collective": _between(self.opened, self.moving),
+            "detect": _between(self.troubled, self.stopped),
+            "stop": _between(self.stopped, self.over),
+            "wait": _between(self.over, next_opened),
+        }
+
+
+def _between(start: float | None, end: float | None) -> float | None:
+    return None if start is None or end is None else round(end - start, 3)
