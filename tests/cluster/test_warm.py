@@ -111,3 +111,15 @@ def test_standbys_end_with_the_launcher_and_never_run_the_script(site, number):
     command.finish()
     site.assert_empty()
     assert "2" not in (site.home / "ran").read_text()
+
+
+@pytest.mark.parametrize("sets", [False, True])
+def test_what_torch_imports_later_is_made_early_unless_the_users_code_could_matter_to_it(site, sets):
+    site.write("lib/site-packages/torch/__init__.py", "")
+    site.write("lib/site-packages/torch/_dynamo/__init__.py", "import os\nlevel = os.environ.get('DYNAMO_LEVEL')")
+    prepare(site, "import torch")
+    site.write("late.py", "import os\n" + "os.environ['DYNAMO_LEVEL'] = '3'" * sets)
+    site.write("helper.py", "import sys\nprint('early:', 'torch._dynamo' in sys.modules)\nimport late")
+    command = site.submit().said("standbys are ready")
+    crash(site, command)
+    assert command.finish(0).said(", 4 warm").out.count("early: True") == (0 if sets else 4)

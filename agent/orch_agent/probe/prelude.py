@@ -18,11 +18,27 @@ class Prelude:
         self.statements: list[str] = []
         self.end = ""  # the place of the first statement that could matter to a later import
         self.own = module.partition(".")[0]  # a package that is the user's, wherever it is installed
-        self._read: set[str] = set()
+        self._read: dict[str, str] = {}  # the files, each with its package
         if module:
             self._enter(module, main=True)
         else:
             self._walk_file(script, "", main=True)
+
+    def words(self) -> set[str]:
+        """Whatever could name a variable, or a way to set one, in any of the user's files that the script imports."""
+        words: set[str] = set()
+        seen, waiting = set(), [*self._read.items()]
+        while waiting:
+            path, package = waiting.pop()
+            if path in seen:
+                continue
+            seen.add(path)
+            for node in (node for statement in _parse(path) or () for node in ast.walk(statement)):
+                words.add(_word(node))
+                for name in _imported(node, package):
+                    if not self._is_library(name) and (found := self._find(name)):
+                        waiting.append((found[0], name if found[1] is not None else name.rpartition(".")[0]))
+        return words
 
     def _find(self, name: str) -> tuple[str, list[str] | None] | None:
         """The module's file, and its folders if it is a package."""
@@ -61,11 +77,8 @@ class Prelude:
     def _walk_file(self, path: str, package: str, main: bool) -> bool:
         if path in self._read:
             return True
-        self._read.add(path)
-        try:
-            with open(path, "rb") as file:
-                body = ast.parse(file.read()).body
-        except (OSError, SyntaxError, ValueError):
+        self._read[path] = package
+        if (body := _parse(path)) is None:
             return False
         for statement in body:
             if not self._passes(statement, package, main):
@@ -77,8 +90,7 @@ class Prelude:
         if isinstance(statement, ast.Import):
             return all(self._import(alias.name, []) for alias in statement.names)
         if isinstance(statement, ast.ImportFrom):
-            base = package.split(".")[: package.count(".") + 2 - statement.level] if statement.level else []
-            name = ".".join([*base, *filter(None, [statement.module])])
+            name = _absolute(statement, package)
             return name == "__future__" or self._import(name, [alias.name for alias in statement.names])
         if isinstance(statement, ast.If) and not statement.orelse:
             test = ast.dump(statement.test)
@@ -93,6 +105,37 @@ class Prelude:
             return True
         submodules = (f"{name}.{member}" for member in members if self._find(f"{name}.{member}"))
         return bool(name) and self._enter(name) and all(map(self._enter, submodules))
+
+
+def _parse(path: str) -> list[ast.stmt] | None:
+    try:
+        with open(path, "rb") as file:
+            return ast.parse(file.read()).body
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+def _absolute(statement: ast.ImportFrom, package: str) -> str:
+    base = package.split(".")[: package.count(".") + 2 - statement.level] if statement.level else []
+    return ".".join([*base, *filter(None, [statement.module])])
+
+
+def _imported(node: ast.AST, package: str) -> list[str]:
+    """The modules that it may import, with the packages above them."""
+    names = [alias.name for alias in node.names] if isinstance(node, (ast.Import, ast.ImportFrom)) else []
+    if isinstance(node, ast.ImportFrom):
+        names = [f"{_absolute(node, package)}.{name}" for name in names]
+    return [name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1) if name[0] != "."]
+
+
+def _word(node: ast.AST) -> str:
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return node.value
+    if isinstance(node, ast.Subscript) and _name(node.value) == "environ" and isinstance(node.ctx, ast.Store):
+        return "" if isinstance(node.slice, ast.Constant) else "environ[]"
+    if isinstance(node, ast.Attribute) and _name(node.value) == "environ":
+        return f"environ.{node.attr}"
+    return _name(node)
 
 
 def _is_inert(statement: ast.stmt) -> bool:

@@ -28,6 +28,10 @@ _MAY_DIFFER = (
     "OLDPWD", "KRB5CCNAME",
 )  # fmt: skip
 
+# These libraries put off much of their own import until the first optimizer is made, which every training script does.
+_PUT_OFF = {"torch": "_dynamo/__init__.py", "deepspeed": "runtime/zero/muon/muon_optimizer.py"}
+_SETS_ANY = {"dotenv", "load_dotenv", "putenv", "environ.update", "environ[]"}
+
 
 class _Unusable(BaseException):
     """Not an Exception, which the import that it interrupts might catch."""
@@ -66,6 +70,7 @@ class _Imports:
         self._started_with = dict(os.environ)
         self._read: set[bytes] = set()
         self._statements: list[str] = []
+        self._late: set[str] = set()  # words that the user's code must not have, since imports were made ahead of it
         self._files: dict[str, object] = {}
 
     def make(self, most: int) -> None:
@@ -75,14 +80,15 @@ class _Imports:
         variables = self._environ._data = _Variables(self._environ._data)
         sys.meta_path.insert(0, guard)
         for done, statement in enumerate(self._statements[:most]):
-            try:
-                exec(statement, {"__name__": "__main__"})
-            except BaseException as error:
-                guard.problem = guard.problem or f"fails with {type(error).__name__}"
-            if not guard.problem and sys.path[: len(self._first)] != self._first:
-                guard.problem = "puts a folder first in sys.path"
-            if guard.problem:
-                raise _Unusable(f"`{statement[:60]}` {guard.problem}", done)
+            self._import(statement, guard, done)
+        if most > len(self._statements):
+            early, variables.read = variables.read, set()
+            for statement in _put_off():
+                self._import(statement, guard, len(self._statements))
+            self._late = {*map(os.fsdecode, variables.read - early), *_SETS_ANY} if variables.read else set()
+            variables.read |= early
+            if self._late & prelude.words():
+                raise _Unusable("the script may set what torch reads later", len(self._statements))
         guard.remove()
         self._environ._data, self._read = dict(variables.items()), variables.read
         del sys.path[: len(self._first)]
@@ -94,6 +100,16 @@ class _Imports:
             raise _Unusable(where if prelude.end else "the script begins with no slow import")
         self._files = {path: _identity(path) for path in paths}
 
+    def _import(self, statement: str, guard: _Guard, usable: int) -> None:
+        try:
+            exec(statement, {"__name__": "__main__"})
+        except BaseException as error:
+            guard.problem = guard.problem or f"fails with {type(error).__name__}"
+        if not guard.problem and sys.path[: len(self._first)] != self._first:
+            guard.problem = "puts a folder first in sys.path"
+        if guard.problem:
+            raise _Unusable(f"`{statement[:60]}` {guard.problem}", usable)
+
     def take_over(self, variables: dict[str, str]) -> None:
         changed = {
             name for name in {*variables, *self._started_with} if variables.get(name) != self._started_with.get(name)
@@ -104,7 +120,8 @@ class _Imports:
                 raise _Unusable(f"{name} has changed since the standby made its imports")
         invalidate_caches()
         sys.path[:0] = self._first
-        if Prelude(*self._program).statements != self._statements:
+        prelude = Prelude(*self._program)
+        if prelude.statements != self._statements or (self._late and self._late & prelude.words()):
             raise _Unusable("the script's imports have changed")
         del sys.path[: len(self._first)]
         for path, identity in self._files.items():
@@ -113,6 +130,13 @@ class _Imports:
         for name in changed:
             if os.environ.get(name) == self._started_with.get(name):  # or an import has set it, as it would have anyway
                 os.environ.update({name: variables[name]}) if name in variables else os.environ.pop(name)
+
+
+def _put_off() -> Iterator[str]:
+    for package, file in _PUT_OFF.items():
+        folders = getattr(sys.modules.get(package), "__path__", ())
+        if any(os.path.exists(os.path.join(folder, file)) for folder in folders):
+            yield f"import {package}.{file.partition('.')[0].replace('/__init__', '').replace('/', '.')}"
 
 
 def _identity(path: str) -> object:
