@@ -1,6 +1,7 @@
 """Real torch, DeepSpeed, Lightning and accelerate across ssh hosts."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -54,10 +55,13 @@ def test_zero2_example_survives_a_killed_rank_warm_and_goes_on_from_three_nodes_
     site.assert_empty()
 
 
-@pytest.mark.parametrize("framework", ["ddp", "deepspeed"])
+CASES = [("uneven", 124, "deadlock"), ("oom", 1, "oom"), ("oom-lingers", 1, "oom"), ("uneven-exit", 1, "exit")]
+DEEPSPEED_CASES = CASES if os.environ.get("THOROUGH") else CASES[:1]
+
+
 @pytest.mark.parametrize(
-    ("case", "status", "kind"),
-    [("oom", 1, "oom"), ("oom-lingers", 1, "oom"), ("uneven", 124, "deadlock"), ("uneven-exit", 1, "exit")],
+    ("framework", "case", "status", "kind"),
+    [*(("ddp", *case) for case in CASES), *(("deepspeed", *case) for case in DEEPSPEED_CASES)],
 )
 def test_broken_training_names_the_last_rank_alone(site, framework, case, status, kind):
     site.hostfile({"n1": 2, "n2": 1})

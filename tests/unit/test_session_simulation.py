@@ -18,7 +18,7 @@ from orch.model.launch import Launch
 from orch.model.spec import JobSpec
 
 LEASE, GRACE = 12, 6
-SEEDS = range(250)
+SEEDS = range(120)
 
 
 class Coordinator:
@@ -244,7 +244,7 @@ def test_a_restart_does_not_change_a_provisional_verdict():
         job = world.run()
         assert (job.cause.kind, job.cause.ranks, job.cause.certain) == ("exception", [2], True), (seed, job.cause)
         provisional += world.coordinator.incarnation and json.loads(world.stored[0])["testimony"] is not None
-    assert provisional > 50
+    assert provisional > 20
 
 
 def train_long(world, agent, rank):

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+import zlib
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -44,8 +45,12 @@ def read(size):
             os.write(1, bytes(8))
     return data
 magic = getattr(sys.modules.get("_frozen_importlib_external"), "MAGIC_NUMBER", b"?")
-os.write(1, b"\0orch-link " + magic.hex().encode() + b"\n")
-boot, modules, files = marshal.loads(read(int.from_bytes(read(4), "big")))
+try:
+    from zlib import decompress as unpack
+except ImportError:
+    unpack = bytes
+os.write(1, b"\0orch-link " + magic.hex().encode() + b" zlib" * (unpack is not bytes) + b"\n")
+boot, modules, files = marshal.loads(unpack(read(int.from_bytes(read(4), "big"))))
 exec(marshal.loads(boot) if isinstance(boot, bytes) else boot)
 main(modules, files)
 """
@@ -57,7 +62,7 @@ _RESUMER = (
     "while sleep 1 & wait $!; do [ -e /proc/$$/exe ] && kill -s CONT $$ || exit; done) "
     "</dev/null >/dev/null 2>&1 & export ORCH_RESUMER=$!"
 )
-_MARKER = re.compile(rb"\0orch-link ([0-9a-f]+)\n")
+_MARKER = re.compile(rb"\0orch-link ([0-9a-f]+)( zlib)?\n")
 _MOST_NOISE = 1 << 20
 
 
@@ -101,7 +106,7 @@ def _probe_files(folder: Path) -> dict[str, bytes]:
 
 
 @cache
-def _bundle(compiled: bool) -> bytes:
+def _bundle(compiled: bool, compressed: bool) -> bytes:
     """Bytecode if the node's Python can run ours, which spares each node the compiling."""
     root = Path(orch_agent.__file__).parent
     modules: dict[str, bytes | str] = {}
@@ -110,6 +115,7 @@ def _bundle(compiled: bool) -> bytes:
             name = ".".join(path.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__")
             modules[name] = _bytecode(path) if compiled else path.read_text("utf-8")
     data = marshal.dumps((modules.pop("orch_agent.boot"), modules, _probe_files(root / "probe")), 2)
+    data = zlib.compress(data, 1) if compressed else data  # a new connection needs a round trip for each doubling
     return len(data).to_bytes(4) + data
 
 
@@ -125,7 +131,7 @@ async def boot(channel: Channel, *pythons: str) -> Channel:
             noise = noise[-_MOST_NOISE:] + data
         channel.unread(noise[marker.end() :])
         channel.take_stderr()
-        channel.write(_bundle(marker[1].decode() == importlib.util.MAGIC_NUMBER.hex()))
+        channel.write(_bundle(marker[1].decode() == importlib.util.MAGIC_NUMBER.hex(), bool(marker[2])))
     except BaseException:
         channel.close()
         raise
