@@ -49,9 +49,9 @@ def of_attempt(site, host, attempt):
     return [pid for pid in site.find(host, " train") if wanted in Path(f"/proc/{pid}/environ").read_bytes()]
 
 
-def crash(site, command):
+def crash(site, command, host="n2"):
     assert wait_for(lambda: len(facts(command, 1)) == 4)
-    site.kill(of_attempt(site, "n2", 1)[0])
+    site.kill(of_attempt(site, host, 1)[0])
 
 
 @pytest.mark.parametrize("keys", [{}, {"module": "train"}], ids=["script", "module"])
@@ -123,3 +123,15 @@ def test_what_torch_imports_later_is_made_early_unless_the_users_code_could_matt
     command = site.submit().said("standbys are ready")
     crash(site, command)
     assert command.finish(0).said(", 4 warm").out.count("early: True") == (0 if sets else 4)
+
+
+@pytest.mark.parametrize("keys", [{"sync": True}, {"sync_dir": "~/.runs/own"}], ids=["sync", "sync_dir"])
+def test_standbys_share_a_synced_folder_with_the_ranks(make_site, keys):
+    site = make_site(1)
+    site.hostfile({"n1": 4})
+    prepare(site, **keys)
+    site.write(".gitignore", ".*\n")
+    command = site.submit().said("standbys")
+    crash(site, command, "n1")
+    command.finish(0).said(", 4 warm")
+    site.assert_empty()

@@ -37,10 +37,8 @@ class Meter:
         try:
             if self._smi:
                 self._read_gpus(readings)
-        except TimeoutError:
+        except OSError:  # it took too long or could not be run, and neither shows that a GPU is gone
             readings["silent"] = True
-        except OSError:
-            pass  # the job is stopping, or nvidia-smi cannot be run
         return readings
 
     def read_once_free(self, limits: dict[str, int], on_wait: Callable[[str], object]) -> Readings:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import struct
+from collections.abc import Callable
 from typing import Any, Literal, Union, get_args, get_origin
 
 from .messages import Message
@@ -50,9 +51,9 @@ def encode(message: Message) -> bytes:
     return b"".join((PREFIX.pack(len(header), len(data)), header, data))
 
 
-def _decode(header: bytes, data: bytes) -> Message | None:
+def _decode(header: bytes, data: bytes, parse: Callable[[bytes], Any]) -> Message | None:
     try:
-        name, fields = json.loads(header)
+        name, fields = parse(header)
         if name not in _FIELDS:
             return None  # from a later release
         fields["data"] = data
@@ -70,7 +71,8 @@ def _decode(header: bytes, data: bytes) -> Message | None:
 
 
 class Decoder:
-    def __init__(self) -> None:
+    def __init__(self, parse: Callable[[bytes], Any] = json.loads) -> None:
+        self._parse = parse
         self._buffer = bytearray()
 
     @property
@@ -91,7 +93,7 @@ class Decoder:
                 if end > len(buffer):
                     break
                 if header_size:
-                    message = _decode(bytes(view[start + PREFIX.size : middle]), bytes(view[middle:end]))
+                    message = _decode(bytes(view[start + PREFIX.size : middle]), bytes(view[middle:end]), self._parse)
                     if message is not None:
                         messages.append(message)
                 start = end

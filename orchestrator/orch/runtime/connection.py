@@ -1,8 +1,11 @@
 """Carries out what one session machine asks for, and tells it what its links do."""
 
 import asyncio
+import json
 import time
 from collections.abc import Callable
+
+from pydantic_core import from_json
 
 from orch.concurrency.tasks import Tasks
 from orch.machines.events import NodeEvent
@@ -12,6 +15,11 @@ from orch.transport.channel import Channel
 from orch.transport.errors import DialError
 from orch_agent.protocol import messages as m
 from orch_agent.protocol import wire
+
+
+def _parse(header: bytes) -> object:
+    """Pydantic's parser is twice as quick, but it refuses the lone surrogates that stand for bytes in file names."""
+    return json.loads(header) if b"\\ud" in header else from_json(header)
 
 
 class Connection:
@@ -110,7 +118,7 @@ class Connection:
         self.act()
 
     async def _listen(self, number: int, link: Channel) -> None:
-        decoder = wire.Decoder()
+        decoder = wire.Decoder(_parse)
         try:
             while (data := await link.read()) and number in self._channels:
                 self.session.arrived(number, decoder.feed(data), decoder.mid_frame, time.monotonic())

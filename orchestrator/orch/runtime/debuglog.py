@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any
 
 from orch import __version__
@@ -16,6 +17,7 @@ from orch.model.launch import Launch
 
 _TEXTS = {"kind", "host", "reason", "contact", "topic", "stage", "name", "master", "addresses", "capabilities"}
 _TEXTS |= {"moment", "state"}
+_NUMBER = int, float
 _NUMBER_LISTS = {"pids", "unkillable", "slots"}
 
 
@@ -28,15 +30,21 @@ def heading(launch: Launch) -> str:
     )
 
 
+@cache
+def _names(kind: Any) -> list[str]:
+    if kind is BadNode:
+        return ["host", "kind"]  # its reason may quote a rank
+    return [field.name for field in fields(kind)] if is_dataclass(kind) else list(kind._fields)
+
+
 def describe(item: Any) -> str:
-    names = [field.name for field in fields(item)] if is_dataclass(item) else item._fields
     words = []
-    for name in ["host", "kind"] if isinstance(item, BadNode) else names:  # its reason may quote a rank
+    for name in _names(item.__class__):
         value = getattr(item, name)
-        if name in ("message", "cause") and not isinstance(value, str):
-            words.append(describe(value))
-        elif isinstance(value, int | float) or (value and (name in _TEXTS or name in _NUMBER_LISTS)):
+        if isinstance(value, _NUMBER) or (value and (name in _TEXTS or name in _NUMBER_LISTS)):
             words.append(f"{name}={value!r}")
+        elif name in ("message", "cause") and not isinstance(value, str):
+            words.append(describe(value))
     return f"{type(item).__name__}({' '.join(words)})"
 
 
