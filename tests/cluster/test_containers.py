@@ -13,7 +13,7 @@ from lab.cluster import wait_for
 from lab.containers import IMAGE, TOOLS, assert_clean, prepare
 from lab.faults import FAULTS, judge
 from lab.server import Server
-from lab.site import PROGRAMS
+from lab.site import PROGRAMS, warm_job
 
 WAYS = [(engine, by) for engine in ("docker", "podman") for by in ("image", "name")]
 QUICK = [
@@ -231,3 +231,13 @@ def test_a_node_with_devices_asks_for_them_in_flags_that_the_engine_has(make_sit
     real = TOOLS / "apptainer/bin/apptainer" if engine == "apptainer" else tool(engine)
     reference = site.shell("head", f"{real} {verb} --help; {real} --help")
     assert set(re.findall(r"--[a-z-]+", asked)) <= set(re.findall(r"--[a-z-]+", reference))
+
+
+@pytest.mark.parametrize(("engine", "by"), WAYS if os.environ.get("THOROUGH") else WAYS[:1])
+def test_a_restart_inside_is_warm(site, engine, by):
+    container = prepare(site, engine, by)
+    warm_job(site, container=container)
+    command = site.submit().said("standbys")
+    site.go()
+    command.finish(0).said(", 4 warm")
+    assert_clean(site, container)

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from lab.cluster import PATH, wait_for
+from lab.site import warm_job
 
 CONFIG = """\
 ClusterName=lab
@@ -129,3 +130,11 @@ def test_scancel(site, slurm, part):
     assert (site.report["state"], site.report["exit_code"]) == ("cancelled", 143), slurm.output
     assert [node["cleanup"] for node in site.report["nodes"]] == ["confirmed"] * 2, slurm.output
     assert part != "checkpoint" or len(list(site.home.glob("checkpoint.*"))) == 4
+
+
+def test_a_restart_in_an_allocation_is_warm(site, slurm):
+    warm_job(site)
+    slurm.submit()
+    assert wait_for(lambda: (site.home / "job.out").exists() and "standbys" in slurm.output)
+    site.go()
+    assert "JobState=COMPLETED" in slurm.finish() and ", 4 warm" in slurm.output, slurm.output

@@ -196,3 +196,12 @@ class Mount:
 
     def mend(self):
         self._daemon.signal(signal.SIGCONT)
+
+
+def warm_job(site, **keys):
+    """Its first attempt fails at `go`, and its second succeeds."""
+    site.write("lib/site-packages/slow.py", "")
+    code = "if attempt == 1: wait_for(); sys.exit(3) if last else time.sleep(600)"
+    env = {"PYTHONPATH": str(site.home / "lib/site-packages")}
+    site.job(code, restart={"max": 1, "warm": True, "backoff": 0}, env=env, **keys)
+    site.write("job.py", "import slow\n" + (site.home / "job.py").read_text())
