@@ -23,6 +23,12 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("THOROUGH"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+
+
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     from lab.bench import Bench

@@ -29,7 +29,7 @@ def test_every_route_with_no_token_a_wrong_one_and_the_read_token(site):
         statuses = [
             server.request(method, path, token, content=b"{").status_code for token in (None, "wrong", agent, READ)
         ]
-        assert statuses == [401, 401, 403, 200 if method == "GET" else 403], (method, path)
+        assert statuses == [401, 401, 403, 200 if method == "GET" and "recipe" not in path else 403], (method, path)
     for path in OPEN:
         response = server.request("GET", path, token=None, headers={"Origin": "http://other.test"})
         assert response.status_code == 200 and "access-control-allow-origin" not in response.headers

@@ -75,13 +75,3 @@ def test_a_drill_reports_no_survivors_and_spares_a_running_job(site):
     site.assert_empty()
     site.write("hostfile", "n1 slots=1 port=9")
     assert "connection refused" in site.orch("drill", "hostfile", status=255).out
-
-
-def test_pairs_find_the_slow_node(make_site):
-    site = make_site(4)
-    site.hostfile(dict.fromkeys(site.nodes, 1))
-    site.throttle("n3", "40mbit")
-    site.job("pass")
-    found = results(site.orch("check", "hostfile", "job.yaml", "--all-reduce", "--json", status=1))
-    assert [found["pairs", host]["level"] for host in site.nodes] == ["ok", "ok", "fail", "ok"], found
-    assert "slow" in found["pairs", "n3"]["text"] and "bus bandwidth" in found["all-reduce", "n1"]["text"]

@@ -18,6 +18,7 @@ def weights(command):
     return re.findall(r"\] weights (\w+)", command.out)
 
 
+@pytest.mark.thorough
 def test_zero2_example_trains_and_ends_cleanly_when_a_rank_raises(site):
     shutil.copytree(ZERO2, site.home, dirs_exist_ok=True)
     found = weights(site.submit().finish(0))

@@ -43,6 +43,7 @@ def test_silent_graph_replays_are_no_stall(site, on_gpu):
     assert "CUDA graphs" in on_gpu("silent.py replays", 2, hang={"kill_after": 8}).finish(0).err
 
 
+@pytest.mark.thorough
 def test_a_timeout_that_the_script_handles_itself_ends_nothing(site, on_gpu):
     env = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TIMEOUT": "20", "PAUSE": "26"}
     command = on_gpu("silent.py late", 2, env | {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}).finish(0)

@@ -28,7 +28,7 @@ import torch.distributed as dist  # noqa: E402
 from backend import ones, rank, world  # noqa: E402
 
 framework, case = sys.argv[1:3]
-odd = rank == int(sys.argv[3]) and os.environ.get("ORCH_ATTEMPT", "1") == "1"
+odd = rank == int(sys.argv[3]) and (case != "ecc" or os.environ.get("ORCH_ATTEMPT", "1") == "1")
 backend.init()
 net = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 2)).to(backend.DEVICE)
 

@@ -16,7 +16,7 @@ from orch.transport.errors import DialError
 from orch.web import access, app
 
 
-async def nowhere(host, python):
+async def nowhere(host, python, purpose):
     raise DialError("this server connects to nothing")
 
 

@@ -1,8 +1,14 @@
 """Health gates, shrinking and the account of time: the real runtime on fake nodes."""
 
+import asyncio
+
 import pytest
 
 from orch.diagnose import health
+from orch.inputs import hostfile
+from orch.model.launch import Launch
+from orch.model.spec import JobSpec
+from orch.upkeep import allreduce
 
 ECC = "RuntimeError", "CUDA error: uncorrectable ECC error encountered"
 
@@ -124,3 +130,17 @@ async def test_a_job_starts_without_a_dead_host_only_if_it_may(bench, least, sta
     bench.cluster.cut.add("n1")
     report = await (await bench.start("n[1-3] slots=1", restart={"min_nodes": least})).result
     assert (report["state"], report["attempts"], len(bench.cluster.starts)) == (state, 1, 2 * (least == 2))
+
+
+@pytest.mark.parametrize("size", [3, 4, 5, 8])
+@pytest.mark.parametrize(("bandwidth", "words"), [(10, "slow"), (-1, "it fails")])
+def test_pairs_find_the_bad_node_wherever_it_is(monkeypatch, size, bandwidth, words):
+    launch = Launch("id", JobSpec(script="x"), hostfile.parse(f"n[1-{size}] slots=1", "").hosts, "python", True)
+    for bad in launch.hosts:
+
+        async def measure(launch, hosts, bad=bad):
+            return allreduce._Measure(bandwidth if bad in hosts else 100, "")
+
+        monkeypatch.setattr(allreduce, "_measure", measure)
+        rows = [(row, names) for row, names in asyncio.run(allreduce.check(launch)).items() if row.check == "pairs"]
+        assert [(names, words in row.text) for row, names in rows if row.level == "fail"] == [([bad.name], True)]
