@@ -206,7 +206,11 @@ class Round:
             self.site.go()
         elif self.served:
             self.wait(lambda: not self.coordinator_away, "the server stays away")
-            self.server.post(f"/jobs/{self.job}/cancel")
+            if self.server.request("POST", f"/api/v1/jobs/{self.job}/cancel").status_code == 503:
+                self.arena.mount.mend()  # as the answer asks
+                self.wait(
+                    lambda: self.server.request("POST", f"/api/v1/jobs/{self.job}/cancel").is_success, "no cancel"
+                )
         elif self.command.running:
             with suppress(OSError, ValueError):
                 self.command.signal(signal.SIGINT)

@@ -6,8 +6,9 @@ import time
 import pytest
 
 from lab import recordings
+from lab.fake import PEER_CLOSED, error
 from orch.diagnose import deadlock, failure, judge
-from orch.diagnose.evidence import Evidence
+from orch.diagnose.evidence import Evidence, Finding
 from orch.diagnose.tracker import Tracker
 from orch.model.scene import Scene
 from orch_agent.observe.aborts import AbortLog
@@ -64,6 +65,25 @@ def test_a_cycle_needs_every_link_proven(change):
     views = recordings.views(recordings.load("2.14.1", "zero1-uneven"))
     views[0] |= change
     assert not prove(views, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "overtaken"),
+    [
+        ({}, False),
+        ({"error": error("KeyError", "k")}, False),
+        ({"error": error(*PEER_CLOSED)}, True),
+        ({"activity": ""}, True),  # it has left the call, and its error is not known yet
+        ({"threads": []}, True),  # its probe was too busy to answer
+        ({"rank": 2}, True),  # its node did not answer
+    ],
+)
+def test_a_member_that_is_gone_is_no_deadlock_while_its_peers_may_be_failing_of_it(change, overtaken):
+    ranks = recordings.load("2.14.1", "gloo-cycle")
+    views, stack = recordings.views(ranks), recordings.stacks(ranks)[1]
+    call = next(call for call in views[1]["calls"] if call["awaited"])
+    finding = Finding("gone", {1: call}, frozenset([1]), culprits=frozenset([0]))
+    assert judge.is_overtaken(finding, [stack | change], running=[1]) == overtaken
 
 
 def test_a_mismatch_that_finished_on_both_sides_is_only_a_warning():

@@ -114,6 +114,23 @@ async def test_while_the_disk_hangs_requests_fail_and_jobs_run_on(bench):
         assert (await server.service.store.report(job))["state"] == "succeeded"
 
 
+@pytest.mark.parametrize("which", [0, 1], ids=["running", "queued"])
+async def test_a_cancel_is_acknowledged_only_once_a_later_server_would_know_of_it(bench, which):
+    async with bench.server(POOL) as server:
+        jobs = [await server.submit(nodes=2, restart={"max": 1}) for _ in range(2)]
+        await server.wait(jobs[0], ["running"])
+        bench.hang_disk()
+        for _ in range(2):
+            refusal = await server.http.post(f"/api/v1/jobs/{jobs[which]}/cancel")
+            assert refusal.status_code == 503 and "cancel once more" in refusal.json()["detail"]
+            assert (await server.wait(jobs[which]))["state"] == "cancelled"
+        bench.mend_disk()
+        await asyncio.sleep(10)
+        assert (await server.http.post(f"/api/v1/jobs/{jobs[which]}/cancel")).json()["state"] == "cancelled"
+    async with bench.server(POOL) as server:
+        assert (await server.service.report(jobs[which]))["state"] == "cancelled"
+
+
 async def test_a_job_is_adopted_although_its_start_was_never_stored(bench):
     async with bench.server() as server:
         job = await server.submit("n[1-2] slots=1")

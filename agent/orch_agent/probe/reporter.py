@@ -176,8 +176,7 @@ class Reporter:
             self.connect()
             return
         if self._connection:
-            self._crashes.look(now, waiting=bool(self._progress and self._progress["waiting"]))
-            self._report_errors()
+            self._look_for_errors(now)
         observer = self._observer or self._find_torch(now)
         if observer is None:
             return
@@ -217,7 +216,10 @@ class Reporter:
     def _answer(self, question: str, argument: str) -> None:
         observer = self._observer
         if question == "stack":
-            self._send("stack", self._inside())
+            inside = self._inside()
+            if self._connection and not self._worker:  # frames that show an exit must not arrive before its error
+                self._look_for_errors(time.monotonic())
+            self._send("stack", inside)
         elif question == "trace" and observer:
             observer.allow_device_queries()
         elif question == "arrivals" and observer and (arrivals := observer.survey(int(argument), time.monotonic())):
@@ -233,6 +235,10 @@ class Reporter:
             "issued": observer.issued() if observer else {},
             "evaluating": bool(observer and observer.evaluating()),
         }
+
+    def _look_for_errors(self, now: float) -> None:
+        self._crashes.look(now, waiting=bool(self._progress and self._progress["waiting"]))
+        self._report_errors()
 
     def _report_errors(self) -> None:
         crashes = self._crashes

@@ -32,10 +32,19 @@ def on_finding(finding: Finding, held: float, policy: Policy) -> Action:
 
 
 def is_overtaken(finding: Finding, stacks: Iterable[Stack], running: Collection[int]) -> bool:
-    """A rank that waited has since died of a lost connection. The job ends of that, and `blame` knows more by then."""
-    errors = (stack["error"] for stack in stacks if stack["rank"] in finding.calls)
-    crashed = any(error and error["state"] == "crashed" and failure.read_error(error).victim for error in errors)
-    return finding.proof == "gone" and (crashed or any(rank not in running for rank in finding.calls))
+    """A member that goes closes its connections, so the ranks that waited for it may be failing at this very moment.
+
+    The job then ends of that, and `blame` knows more. So each of them must show in its stack that it still waits.
+    """
+    waiting = {stack["rank"] for stack in stacks if _still_waits(stack, finding)}
+    return finding.proof == "gone" and any(rank not in waiting or rank not in running for rank in finding.calls)
+
+
+def _still_waits(stack: Stack, finding: Finding) -> bool:
+    call, error = finding.calls.get(stack["rank"]), stack["error"]
+    if call is None or (error and error["state"] == "crashed" and failure.read_error(error).victim):
+        return False
+    return bool(stack["threads"]) and (bool(stack["activity"]) or not call["awaited"])
 
 
 def on_silence(seconds: float, warn_after: float | None, kill_after: float | None, unseen_work: bool) -> Action:

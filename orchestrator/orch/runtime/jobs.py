@@ -8,6 +8,7 @@ from orch.model.cause import CANCELLED
 from orch.model.hosts import Mark
 from orch.model.report import NodeUse, Report
 from orch.store.catalog import Entry, NoSuchJob, summarize
+from orch.store.disk import DiskHangs
 from orch.store.store import Store
 
 from .runner import Runner
@@ -59,11 +60,16 @@ class Jobs:
         return {runner.job.state: 1 for runner in self.runners.values()}
 
     async def cancel(self, runner: Runner, force: bool) -> None:
-        runner.step(Cancel(CANCELLED, "cancelled on request"))
-        if force:
+        """A cancel that was acknowledged survives the server."""
+        if not runner.job.finished:
+            runner.step(Cancel(CANCELLED, "cancelled on request"))
+        if force and not runner.job.finished:
             runner.step(Force())
-        runner.save()
-        await runner.journal.saved(1)  # a cancel that was acknowledged survives the server
+        if not runner.job.launch.attached and not await runner.is_stored():
+            raise DiskHangs(
+                f"the job is being stopped, but {self.store.home.path} cannot be written, so a server that starts "
+                "later might run it again; mend that filesystem, and cancel once more"
+            )
 
     async def nodes(self) -> list[NodeUse]:
         table = await self._known_nodes()

@@ -215,6 +215,15 @@ class Runner:
         self.on_saved(report)
         self._save_at = None
 
+    async def is_stored(self) -> bool:
+        """Whether a later server would find the job as it is now. It waits a little for the disk."""
+        if not self.job.finished:
+            self.save()
+            return await self.journal.saved()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.ended.wait(), timeouts.DISK_LIMIT)
+        return self.ended.is_set() and self.journal.is_current
+
     def _complain(self, problem: str) -> None:
         self.warn("warning", problem)
 

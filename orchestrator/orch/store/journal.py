@@ -37,7 +37,7 @@ class Journal:
         self._records, self._logs = Spool(), Spool()
         self._call = (writer or Holder(Writer(home, launch.id))).call
         self._state: tuple[Report, Mapping[str, object] | None] | None = None
-        self._written: object = None
+        self._saves = self._written = 0  # how many states were given, and which of them the disk has
         self._debug_lines: deque[tuple[float, str]] = deque(maxlen=_MOST_DEBUG_LINES)
         self._complained = False
 
@@ -65,6 +65,7 @@ class Journal:
     def save(self, report: Report, resume: Mapping[str, object] | None) -> None:
         """A slow disk gets only the latest state."""
         self._state = report, resume
+        self._saves += 1
         self._record(self._write_state)
 
     def keep(self, name: Literal["stacks", "samples"], entries: Sequence[object]) -> None:
@@ -84,14 +85,17 @@ class Journal:
 
     @property
     def is_current(self) -> bool:
-        return self._state is self._written
+        return self._saves == self._written
 
     @property
     def is_busy(self) -> bool:
         return bool(self._records.backlog)
 
-    async def saved(self, limit: float = 5.0) -> None:
+    async def saved(self, limit: float = 5.0) -> bool:
+        """Whether the disk has the latest state so far, or a later one."""
+        wanted = self._saves
         await self._records.drain(limit)
+        return self._written >= wanted
 
     async def read_snapshot(self, pieces: Sequence[Piece]) -> bytes:
         """It has no deadline but the launch's own, since a launch cannot do without it."""
@@ -155,10 +159,10 @@ class Journal:
         self._records.close()
 
     def _write_state(self) -> None:
-        state = self._state
-        if state and state is not self._written:
+        number, state = self._saves, self._state  # in this order, so that the state is never older than its number
+        if state and number != self._written:
             self._call(Writer.state, *state)
-            self._written = state
+            self._written = number
 
     def _write_debug(self) -> None:
         lines = [self._debug_lines.popleft() for _ in range(len(self._debug_lines))]

@@ -125,10 +125,10 @@ def control_routes(jobs: Jobs) -> APIRouter:
     @router.post("/jobs/{id}/cancel", response_model=Report)
     async def cancel_job(id: str, order: models.CancelOrder | None = None) -> Response:
         """Begins the stop and returns. A job that has ended is left as it is."""
-        if (await jobs.report(id))["state"] not in FINISHED:
-            if id not in jobs.runners:
-                return await _pass_on(jobs, id, "POST", "cancel", order and order.model_dump())
-            await jobs.cancel(jobs.runners[id], bool(order and order.force))
+        if runner := jobs.runners.get(id):
+            await jobs.cancel(runner, bool(order and order.force))
+        elif (await jobs.report(id))["state"] not in FINISHED:
+            return await _pass_on(jobs, id, "POST", "cancel", order and order.model_dump())
         return _json(await jobs.report(id))
 
     @router.post("/jobs/{id}/signal", response_model=Report)
