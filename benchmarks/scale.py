@@ -20,6 +20,7 @@ from orch.store.store import Store
 from orch.transport.channel import Channel
 from orch_agent.protocol import messages as m
 from orch_agent.protocol import wire
+from orch_agent.protocol.ditto import Ditto
 from tests.lab import recordings
 
 RECORDING = recordings.load("2.16.0", "ddp-uneven")
@@ -32,9 +33,11 @@ class Node(Channel):
     def __init__(self):
         super().__init__()
         self.decoder, self.running, self.serial, self.world = wire.Decoder(), [], 0, 0
+        self.ditto = Ditto()
 
     def say(self, *messages):
-        asyncio.get_running_loop().call_soon(self.feed, b"".join(map(wire.encode, messages)))
+        frames = (wire.encode(self.ditto.shorten(message)) for message in messages)
+        asyncio.get_running_loop().call_soon(self.feed, b"".join(frames))
 
     def write(self, data):
         for order in self.decoder.feed(data):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import marshal
 import os
 import sys
@@ -40,7 +39,6 @@ class Bundle:
 
 
 def main(modules: dict[str, str | bytes], files: dict[str, bytes]) -> None:
-    gc.set_threshold(20_000)  # or the imports below would spend their time collecting nothing
     sys.meta_path.insert(0, Bundle(modules))
     from orch_agent.link import relay
 

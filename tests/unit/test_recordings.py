@@ -13,6 +13,8 @@ from orch.diagnose.tracker import Tracker
 from orch.model.scene import Scene
 from orch_agent.observe.aborts import AbortLog
 from orch_agent.protocol import messages as m
+from orch_agent.protocol import wire
+from orch_agent.protocol.ditto import Ditto
 
 VERSIONS = ["2.5.1", "2.8.0", "2.10.0", "2.14.1", "2.16.0"]
 BROKEN = {
@@ -84,6 +86,16 @@ def test_a_member_that_is_gone_is_no_deadlock_while_its_peers_may_be_failing_of_
     call = next(call for call in views[1]["calls"] if call["awaited"])
     finding = Finding("gone", {1: call}, frozenset([1]), culprits=frozenset([0]))
     assert judge.is_overtaken(finding, [stack | change], running=[1]) == overtaken
+
+
+def test_evidence_that_repeats_is_sent_once_and_arrives_whole():
+    ranks, order = recordings.load("2.14.1", "ddp-uneven"), [0, 0, 0, 1, 1, 0]
+    views, stacks = recordings.views(ranks), recordings.stacks(ranks)
+    messages = [m.Snapshot(rank, rank + 1, views[like]) for rank, like in enumerate(order)]
+    messages.append(m.Stacks(1, [stacks[like] | {"rank": rank} for rank, like in enumerate(order)]))
+    sent = b"".join(map(wire.encode, map(Ditto().shorten, messages)))
+    assert list(map(Ditto().restore, wire.Decoder().feed(sent))) == messages
+    assert len(sent) < 0.6 * len(b"".join(map(wire.encode, messages)))
 
 
 def test_a_mismatch_that_finished_on_both_sides_is_only_a_warning():

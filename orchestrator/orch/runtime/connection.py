@@ -15,6 +15,7 @@ from orch.transport.channel import Channel
 from orch.transport.errors import DialError
 from orch_agent.protocol import messages as m
 from orch_agent.protocol import wire
+from orch_agent.protocol.ditto import Ditto
 
 
 def _parse(header: bytes) -> object:
@@ -118,10 +119,11 @@ class Connection:
         self.act()
 
     async def _listen(self, number: int, link: Channel) -> None:
-        decoder = wire.Decoder(_parse)
+        decoder, ditto = wire.Decoder(_parse), Ditto()
         try:
             while (data := await link.read()) and number in self._channels:
-                self.session.arrived(number, decoder.feed(data), decoder.mid_frame, time.monotonic())
+                messages = list(map(ditto.restore, decoder.feed(data)))
+                self.session.arrived(number, messages, decoder.mid_frame, time.monotonic())
                 self.act()
             said = "".join(f" ({line})" for line in link.take_stderr()[-1:])
             reason = "its agent was killed" if link.status == m.AGENT_CLOSED else f"the connection to it closed{said}"

@@ -20,7 +20,8 @@ from .shell import quote_path
 
 # It runs on whatever python3 comes first, which may be too old, so it uses nothing recent.
 _FIRST_STAGE = rf"""
-import _signal, fcntl, marshal, sys, time
+import _signal, fcntl, gc, marshal, sys, time
+gc.set_threshold(20000)  # or the imports would spend their time collecting nothing
 _signal.alarm({BOOT_WAIT})  # until the link has its first frame; behind a cut cable that may never come
 # SIGCONT for us when stdin has data or closes, so that a link which was stopped cannot outlast its connection.
 fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
@@ -50,6 +51,7 @@ try:
 except ImportError:
     unpack = bytes
 os.write(1, b"\0orch-link " + magic.hex().encode() + b" zlib" * (unpack is not bytes) + b"\n")
+import contextlib, json, signal, socket, typing  # the link needs these, and the agent is still on its way
 boot, modules, files = marshal.loads(unpack(read(int.from_bytes(read(4), "big"))))
 exec(marshal.loads(boot) if isinstance(boot, bytes) else boot)
 main(modules, files)
