@@ -116,3 +116,19 @@ def test_a_match_exec_that_hangs_is_ended_with_the_launch(site):
     command.signal(signal.SIGINT)
     command.finish(130)
     site.assert_empty()
+
+
+def test_logins_that_begin_before_the_job_is_validated_run_nothing_and_never_take_the_wrong_settings(site):
+    def logins():
+        return (site.root / "n1.log").read_text().count("Accepted publickey for root")
+
+    site.add_user("other")
+    site.job(command=["true"], workdir="/", ssh={"user": "other"})
+    site.submit().finish(0)
+    assert logins() == 0
+    site.job("check_in()")
+    site.submit().finish(0)
+    assert logins() == 1
+    site.job("Path('ran').touch()", grace="soon")
+    assert "grace" in site.submit().finish(2).err
+    assert wait_for(lambda: not site.processes()) and not (site.home / "ran").exists()

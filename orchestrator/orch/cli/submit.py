@@ -17,6 +17,7 @@ from stat import S_ISDIR
 from typing import TYPE_CHECKING
 
 from orch.inputs import hostlist
+from orch.inputs.files import read_text
 from orch.inputs.hostfile import Hostfile
 from orch.model.text import InputError, count, fold_hosts, fold_numbers, name_ranks, printable, size
 from orch.transport.headstart import HeadStart
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from orch.model.launch import Launch
 
 _MOST_LISTED = 40
+_LOGIN_KEYS = ("ssh", "node_timeout", "spares")
+_SMALL_JOB = 64 << 10
 _NO_PLUGINS = "PYDANTIC_DISABLE_PLUGINS"
 
 
@@ -69,12 +72,25 @@ def submit(flags: SubmitFlags, manner: Manner) -> int:
     with closing(HeadStart()) as head_start:
         if not manner.detach and not manner.dry_run:
             head_start.query(listed.hosts)
+            if _has_plain_logins(words[needed - 1], flags):
+                head_start.log_in_early(listed.hosts)
         with _without_pydantic_plugins():
             from orch.inputs import order
 
             place = order.Place(listed, flags.include, flags.exclude, nodes, flags.slots, flags.slurm)
             asked = order.for_job(place, words[needed - 1], flags.overrides, words[needed:])
         return _launch(asked, manner, head_start)
+
+
+def _has_plain_logins(job_file: str, flags: SubmitFlags) -> bool:
+    """Whether every listed host is wanted, with the user's own ssh settings. A no only costs a little time."""
+    if flags.include or flags.exclude or not os.path.isfile(job_file):  # a pipe can be read only once
+        return False
+    try:
+        text = " ".join([read_text(job_file, "job file", _SMALL_JOB), *flags.overrides])
+    except InputError:
+        return False
+    return not any(key in text for key in _LOGIN_KEYS)
 
 
 def torchrun(name: str, argv: Sequence[str]) -> int:

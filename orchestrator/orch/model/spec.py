@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
+from .timeouts import NODE_TIMEOUT
+
 MAX_VALUE = 128_000  # Linux refuses to start a program with a longer argument or variable
 
 _SECONDS = {"ms": 0.001, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -210,7 +212,7 @@ class JobSpec(Section):
     master_port: Port | None = _key(None, "Default: a free one.")
     stop_signal: SignalName = _key("TERM", "The graceful signal.")
     grace: Duration = _key(30.0, "From stop_signal to KILL.")
-    node_timeout: Lease = _key(30.0, "Silence after which a node is lost and stops its own ranks.")
+    node_timeout: Lease = _key(NODE_TIMEOUT, "Silence after which a node is lost and stops its own ranks.")
     lease: Lease | None = _key(None, "The same for a server's job. Default: node_timeout if given, else 2m.")
     absence: Duration = _key(3600.0, "How long past its lease a server's job runs on, while it finishes collectives.")
     start_timeout: Period = _key(600.0, "The limit on connecting, sync and setup. With an image: 1h.")

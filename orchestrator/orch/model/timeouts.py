@@ -7,6 +7,7 @@ from orch_agent.protocol.messages import GUARDIAN_SLACK
 
 NEVER = float("inf")
 
+NODE_TIMEOUT = 30.0  # the default of that job key
 TICK = 0.1
 OWN_STALL = 1.0  # a tick that is this late means that the coordinator itself was stopped or starved
 

@@ -1,16 +1,19 @@
 """The ssh processes that can run on other cores while the launcher is still importing itself.
 
-First comes `ssh -G`, which only prints the settings for a host. Logins begin once the job is known to be valid, and
-their shells wait for their first line. This module imports little, and its methods never wait, apart from `answer`.
+First comes `ssh -G`, which only prints the settings for a host. Logins begin as soon as their settings are known. Their
+shells run nothing until they get their first line, which a job that turns out to be invalid never sends. This module
+imports little, and its methods wait for a moment at most, apart from `answer`.
 """
 
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from orch.model import timeouts
 from orch.model.hosts import Host
 
 from . import openssh, sshconfig, sshflags
@@ -24,6 +27,7 @@ Words = tuple[str, ...]
 DEFAULTS: Words = ("-F", os.devnull, "host")
 FEW = 12  # up to here, ssh processes on all cores finish before asyncssh has been imported and done its logins
 _AHEAD = 16
+_EARLY_WAIT = 0.1  # for `ssh -G`, which has the cores meanwhile
 
 
 class HeadStart:
@@ -35,23 +39,41 @@ class HeadStart:
     def query(self, hosts: Sequence[Host], ssh: "Ssh | None" = None) -> None:
         with suppress(DialError):  # the login meets the same error, and reports it for its host
             asked = [_words(host, ssh) for host in hosts[:_AHEAD] if not host.local]
-            for words in (*asked, DEFAULTS) if asked else ():
+            for words in (DEFAULTS, *asked) if asked else ():
                 if words not in self._running:
                     self._start(words)
 
+    def log_in_early(self, hosts: Sequence[Host]) -> None:
+        """For a job that has yet to be validated, and that leaves the settings of its logins alone."""
+        deadline = time.monotonic() + _EARLY_WAIT
+        for host in hosts if len(hosts) <= FEW else ():
+            for words in (DEFAULTS, _words(host, None)):
+                while words in self._running and self._running[words].poll() is None and time.monotonic() < deadline:
+                    time.sleep(0.001)
+            self._log_in(host, None, timeouts.NODE_TIMEOUT)
+
     def log_in(self, launch: "Launch") -> None:
-        """To the hosts whose settings are plain, and known by now."""
+        """Early logins that this launch has no use for are ended."""
         ssh, hosts = launch.spec.ssh, launch.active if launch.route == "login" else ()
         self.query(hosts, ssh)
-        for host in hosts if len(launch.hosts) <= FEW and ssh.transport == "auto" else ():
-            with suppress(DialError, OSError):
-                asked = _words(host, ssh), DEFAULTS
-                if all(map(self._is_answered, asked)):
-                    target = sshconfig.resolve(*(sshconfig.parse(self.answer(words)) for words in asked))
-                    if target.plain:
-                        hop = openssh.Hop(sshflags.split_flags(sshflags.arguments(host, ssh)), host.name, target, None)
-                        argv = openssh.command(hop, launch.lease, shared=False, quick_algorithms=True)
-                        self._logins[tuple(argv)] = spawn(argv, os.environ | openssh.NO_PROMPT)
+        few = len(launch.hosts) <= FEW and ssh.transport == "auto"
+        wanted = {self._log_in(host, ssh, launch.lease) for host in hosts if few}
+        for argv in self._logins.keys() - wanted:
+            _kill(self._logins.pop(argv))
+
+    def _log_in(self, host: Host, ssh: "Ssh | None", lease: float) -> Words:
+        """If its settings are plain, and known by now. Returns the command, or nothing."""
+        with suppress(DialError, OSError):
+            asked = _words(host, ssh), DEFAULTS
+            if all(map(self._is_answered, asked)):
+                target = sshconfig.resolve(*(sshconfig.parse(self.answer(words)) for words in asked))
+                if target.plain:
+                    hop = openssh.Hop(sshflags.split_flags(sshflags.arguments(host, ssh)), host.name, target, None)
+                    argv = tuple(openssh.command(hop, lease, shared=False, quick_algorithms=True))
+                    if argv not in self._logins:
+                        self._logins[argv] = spawn(argv, os.environ | openssh.NO_PROMPT)
+                    return argv
+        return ()
 
     def take_login(self, argv: Sequence[str]) -> subprocess.Popen[bytes] | None:
         return self._logins.pop(tuple(argv), None)
