@@ -98,6 +98,8 @@ class Report(_Result):
     history: list[PastAttempt]
     times: Times | None = None
     warnings: list[Notice]
+    stalled_since: float | None = None
+    lagging: list[int] = []
     detached: bool
     coordinator: str
     synced: bool = False

@@ -174,11 +174,15 @@ def attach(
 
 
 @app.command()
-def stacks(job: Job = None, as_json: Json = False) -> None:
+def stacks(
+    job: Job = None,
+    attempt: Annotated[int | None, Option(metavar="N", help="Those that were saved in an earlier attempt.")] = None,
+    as_json: Json = False,
+) -> None:
     """Show where every rank is now, equal stacks grouped."""
     from . import jobs
 
-    jobs.stacks(job, as_json)
+    jobs.stacks(job, attempt, as_json)
 
 
 @app.command()
@@ -363,11 +367,13 @@ def token(
 
 
 @app.command()
-def dashboard() -> None:
+def dashboard(
+    job: Annotated[str | None, Argument(help="Open this job, and not the list.", autocompletion=_complete_job)] = None,
+) -> None:
     """Print a read-only link to the server's dashboard, starting the server if none runs."""
     from . import daemons
 
-    daemons.dashboard()
+    daemons.dashboard(job)
 
 
 @app.command()

@@ -160,6 +160,8 @@ async def _serve(store: Store, settings: ServerSettings, tcp: socket.socket, uni
         asyncio.get_running_loop().add_signal_handler(number, leave.set)
     await leave.wait()
     await asyncio.gather(*(server.finish_requests(0.3) for server in servers))
+    for runner in service.runners.values():
+        runner.journal.keep_samples(runner.samples.points)
     await asyncio.gather(*(runner.journal.saved(2) for runner in service.runners.values()))
     _say("stopped; running jobs go on, and a server that starts within their lease adopts them")
     await _log.drain(1)
@@ -194,10 +196,11 @@ def stop_server() -> None:
         time.sleep(0.05)
 
 
-def dashboard() -> None:
+def dashboard(wanted: str | None = None) -> None:
     client = LocalClient(Home())
+    page = f"&job={client.find(wanted)[0]}" if wanted else ""
     client.start_server()
-    print(f"{client.disk.call(lambda: _address(client.home))['url']}/#token={token('read')}")
+    print(f"{client.disk.call(lambda: _address(client.home))['url']}/#token={token('read')}{page}")
 
 
 def agent(url: str, name: str | None) -> None:

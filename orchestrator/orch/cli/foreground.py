@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from orch.runtime.scope import AttemptScope
     from orch.runtime.standbys import Standbys
     from orch.web.app import Server
+    from orch.web.watchers import Watchers
 
 _NOTIFY_LIMIT = 4.0
 _LAST_OUTPUT = 3.0  # what a slow reader gets after a failure; after a success it may take its time
@@ -132,6 +133,7 @@ class Foreground:
         self._quiet = manner.quiet
         self._read_token = secrets.token_urlsafe(12)
         self._servers: list[Server] = []
+        self._watchers: Watchers | None = None
         self._tasks = Tasks(self._side_task_failed)
         self._suspending: asyncio.Task[object] | None = None
         self._debugging: asyncio.Task[object] | None = None
@@ -189,10 +191,15 @@ class Foreground:
             (title, colour), *rest = verdict.lines(report)
             for text, tint in [(f"orch: {title}", colour), *rest]:
                 terminal.say(text, tint)
-        await asyncio.gather(notifying, *(server.finish_requests(0.5) for server in self._servers))
+        await asyncio.gather(notifying, self._stop_serving())
         if self._runner.report() != report:  # an alert could not be delivered
             await self._write(self._runner.report(), destination.replace)
         await terminal.drain(1)
+
+    async def _stop_serving(self) -> None:
+        if self._watchers:
+            await self._watchers.served()
+        await asyncio.gather(*(server.finish_requests(0.5) for server in self._servers))
 
     def _show(self, event: LogEvent) -> None:
         kind = event["kind"]
@@ -284,7 +291,7 @@ class Foreground:
     async def _serve(self) -> None:
         await in_thread(lambda: import_module("orch.web.app"))
         from orch.runtime.jobs import Jobs
-        from orch.web import access, app
+        from orch.web import access, app, watchers
 
         try:
             control = await self._store.token("control")
@@ -292,7 +299,8 @@ class Foreground:
             control = ""  # with nowhere to keep a token, nobody has one
         jobs = Jobs(self._store)
         jobs.runners[self._runner.job.launch.id] = self._runner
-        application = app.create(jobs, access.Tokens(control, self._read_token))
+        self._watchers = watchers.Watchers(self._runner.job.launch.id)
+        application = app.create(jobs, access.Tokens(control, self._read_token), watchers=self._watchers)
         self._servers = [app.Server(application, listener) for listener in self._listeners]
         for server in self._servers:
             server.start(self._tasks)

@@ -51,7 +51,7 @@ def ls(as_json: bool, limit: int | None) -> None:
                 job["hosts"],
                 duration(round(max(time.time() - job["created"], 0))),
                 verdict.elapsed(job),
-                job["cause"]["kind"] if job["cause"] else "",
+                job["cause"]["kind"] if job["cause"] else "stalled" * verdict.is_stalled(job),
                 _briefly(job.get("command") or ""),
             ]
             for job in jobs
@@ -78,7 +78,7 @@ def status(wanted: str | None, as_json: bool) -> None:
         ["HOST", "RANKS", "STATES", "CLEAN-UP", "FOLDER"],
         (
             [
-                node["host"],
+                node["host"] or "(not chosen)",
                 fold_numbers(node["ranks"]),
                 ", ".join(f"{n} {state}" for state, n in Counter(node["states"]).items())
                 * (report["state"] != "unknown"),
@@ -90,16 +90,19 @@ def status(wanted: str | None, as_json: bool) -> None:
     )
 
 
-def stacks(wanted: str | None, as_json: bool) -> None:
+def stacks(wanted: str | None, attempt: int | None, as_json: bool) -> None:
     client, report = open_job(wanted, live_first=True)
-    found = client.stacks(report)
+    found = client.stacks(report, attempt)
     if as_json:
         print(json.dumps(found, indent=2))
+    elif not found["groups"] and not found["live"] and report["attempts"] > 1:
+        tell(f"no stacks were saved in attempt {attempt or report['attempts']}; --attempt N shows those of another")
     elif not found["groups"]:
         tell(f"no rank of job {report['id']} is running: its state is {report['state']}")
     else:
         if not found["live"]:
-            tell("the job has ended; these stacks were saved just before it was stopped")
+            when = f"attempt {found['attempt']}" if found.get("attempt") else "one of the job's attempts"
+            tell(f"these stacks were saved at a stall, a deadlock or a timeout in {when}, which has ended")
         print(stack_groups.format_groups(found["groups"]))
 
 

@@ -27,6 +27,10 @@ def elapsed(report: Basics) -> str:
     return duration(max((report.get("ended") or time.time()) - started, 0))
 
 
+def is_stalled(report: Basics) -> bool:
+    return report["state"] == "running" and bool(report.get("stalled_since"))
+
+
 def lines(report: Report) -> list[Line]:
     state, cause = report["state"], report["cause"]
     title = f"job {report['name']} ({report['id']}) {state if report['exit_code'] is not None else f'is {state}'}"
@@ -34,6 +38,8 @@ def lines(report: Report) -> list[Line]:
         title += f" after {took}"
     if report["attempts"] > 1:
         title += f", on attempt {report['attempts']}"
+    if is_stalled(report):
+        title += ", but it has stalled"
     if report["exit_code"]:
         title += f", status {report['exit_code']}"
     found = [(title, COLOURS.get(state, PLAIN))]

@@ -4,8 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 
-from typing_extensions import TypedDict
-
+from orch.model.report import StackGroup
 from orch.model.scene import Scene
 from orch.model.text import fold_hosts, name_ranks, printable
 from orch_agent.protocol.evidence import Frame, Stack
@@ -13,14 +12,6 @@ from orch_agent.protocol.evidence import Frame, Stack
 from . import advice
 
 _STATES = {"T": "stopped by a signal", "t": "stopped by a debugger", "D": "stuck in the kernel (state D)"}
-
-
-class StackGroup(TypedDict):
-    ranks: list[int]
-    hosts: list[str]
-    where: str
-    note: str
-    stack: str
 
 
 def user_frame(frames: Sequence[Frame]) -> Frame | None:

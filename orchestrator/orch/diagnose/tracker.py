@@ -10,6 +10,7 @@ from . import judge, straggler
 from .evidence import Evidence, Finding
 
 _FRESH = 3.0
+_LAG = 3.0  # without progress, before the ranks that others wait for are said to lag
 
 
 @dataclass(slots=True)
@@ -124,6 +125,14 @@ class Tracker:
             ):
                 return rank.stuck_since
         return None
+
+    def awaited(self, now: float) -> set[int]:
+        """The ranks that the others have been waiting for. A stopped rank seems to wait too, but it is behind."""
+        pulses = [rank.pulse for rank in self.running.values() if rank.pulse] if now - self.progressed > _LAG else []
+        waiting = [pulse for pulse in pulses if pulse["waiting"]]
+        most = max((pulse["collectives"] for pulse in waiting), default=0)
+        held = {pulse["rank"] for pulse in waiting if pulse["snapshot"] or pulse["collectives"] == most}
+        return self.running.keys() - held if held else set()
 
     def ranks_to_trace(self, now: float) -> list[int]:
         """Call it after `findings`."""

@@ -4,7 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from orch.model.hosts import Host
+from orch.model.report import Queue
 from orch.model.text import InputError, count
+
+_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,18 @@ class Pool:
     @property
     def has_waiting(self) -> bool:
         return bool(self._waiting)
+
+    def standing(self, job: str) -> Queue:
+        """Of a job that has not started."""
+        if job not in self._waiting:
+            return {"waits_for": "nodes" if job in self._queue else "pool", "place": None, "behind": []}
+        line = [other for other in self._queue if other in self._waiting]
+        if ahead := line.index(job):
+            return {"waits_for": "turn", "place": ahead + 1, "behind": [line[ahead - 1]]}
+        request = self._queue[job]
+        hosts = request.hosts or self.large_enough(request)
+        holders = dict.fromkeys(owner for host in hosts for owner in self.booked.get(host.name, {}).values())
+        return {"waits_for": "slots", "place": 1, "behind": list(holders)[:_MOST_NAMED]}
 
     def large_enough(self, request: Request) -> list[Host]:
         return [host for host in self.hosts.values() if len(host.slots) >= request.slots]

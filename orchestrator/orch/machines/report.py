@@ -25,6 +25,9 @@ class Record:
     ended: float | None = None
     warnings: list[Notice] = field(default_factory=list)
     coordinator: str = ""
+    stalled_since: float | None = None
+    lagging: list[int] = field(default_factory=list)
+    from_pool: bool = False  # until it starts, its hosts only stand in for those that it will be given
 
 
 def build(job: Job, record: Record) -> Report:
@@ -34,6 +37,7 @@ def build(job: Job, record: Record) -> Report:
     if cause and cause.ranks and job.launch.spec.per_node:  # the cause may name the workers of a nested launcher
         blamed = {node.placement.ranks[0] for node in attempt.nodes if node.placement.host.name in cause.hosts}
     killed = [node.placement.host.name for node in attempt.nodes if node.killed]
+    running, unplaced = job.state == "running", record.from_pool and record.started is None
     return {
         "format": FORMAT,
         "id": job.launch.id,
@@ -46,7 +50,7 @@ def build(job: Job, record: Record) -> Report:
         "cause": cause.to_json() if cause else None,
         "nodes": [
             {
-                "host": node.placement.host.name,
+                "host": "" if unplaced else node.placement.host.name,
                 "ranks": list(node.placement.ranks),
                 "cleanup": node.cleanup,
                 "pids": node.unkillable,
@@ -77,6 +81,8 @@ def build(job: Job, record: Record) -> Report:
         "created": record.created,
         "started": record.started,
         "ended": record.ended,
+        "stalled_since": record.stalled_since if running else None,
+        "lagging": record.lagging if running else [],
         "warnings": list(record.warnings),
         "coordinator": record.coordinator,
         "synced": job.launch.spec.sync,

@@ -35,7 +35,7 @@ class Cause(BriefCause):
 
 
 class Node(TypedDict):
-    host: str
+    host: Annotated[str, Field(description="Empty until a pool has given the job its nodes.")]
     ranks: list[int]
     cleanup: Cleanup | None
     pids: Annotated[list[int], Field(description="Those that KILL could not end.")]
@@ -94,6 +94,14 @@ class Kill(TypedDict):
     message: str
 
 
+class Queue(TypedDict):
+    """What a queued job waits for: its turn, slots, nodes that answer, or a server with a pool that it fits."""
+
+    waits_for: Literal["turn", "slots", "nodes", "pool"]
+    place: Annotated[int | None, Field(description="From 1. Null while it holds up no other job.")]
+    behind: Annotated[list[str], Field(description="The job just ahead of it, or some that hold its slots.")]
+
+
 class Basics(TypedDict):
     format: int
     id: str
@@ -106,6 +114,8 @@ class Basics(TypedDict):
     created: float
     started: float | None
     ended: float | None
+    stalled_since: NotRequired[Annotated[float | None, Field(description="While a stall or deadlock stands.")]]
+    queue: NotRequired[Annotated[Queue | None, Field(description="Only from a server, and not in the store.")]]
 
 
 class Summary(Basics):
@@ -123,6 +133,7 @@ class Report(Basics):
     history: list[PastAttempt]
     times: NotRequired[Annotated[Times | None, Field(description="Of the last attempt.")]]
     warnings: list[Notice]
+    lagging: NotRequired[Annotated[list[int], Field(description="Ranks that the others are waiting for.")]]
     detached: bool
     coordinator: str
     synced: NotRequired[Annotated[bool, Field(description="What it wrote is in each node's own `workdir`.")]]
@@ -147,6 +158,21 @@ class Sample(TypedDict):
     memory: NotRequired[Annotated[float, Field(description="Resident bytes.")]]
     gpu: NotRequired[Annotated[float, Field(description="Mean use in per cent.")]]
     gpu_memory: NotRequired[float]
+
+
+class StackGroup(TypedDict):
+    ranks: list[int]
+    hosts: list[str]
+    where: str
+    note: str
+    stack: str
+
+
+class Stacks(TypedDict):
+    live: Annotated[bool, Field(description="False for those that were saved at a stall, a deadlock or a timeout.")]
+    groups: list[StackGroup]
+    attempt: NotRequired[Annotated[int | None, Field(description="Null if an earlier release did not record it.")]]
+    time: NotRequired[float | None]
 
 
 class NodeUse(TypedDict):

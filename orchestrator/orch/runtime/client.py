@@ -12,19 +12,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, cast
 
-from orch.diagnose.stacks import StackGroup
 from orch.inputs.order import Order
 from orch.model import timeouts
 from orch.model.recipe import Recipe
-from orch.model.report import LogEvent, Report, Summary, is_over
+from orch.model.report import LogEvent, Report, Stacks, Summary, is_over
 from orch.model.text import InputError, fold_numbers
 from orch.store import catalog
 from orch.store.disk import Disk
 from orch.store.folder import JOB_ID
 from orch.store.home import Home
-from orch.store.reading import LogText, View
+from orch.store.reading import LogText, View, choose_attempt
 from orch_agent.contain import ownership
 
 from .sockets import short_path
@@ -50,7 +49,7 @@ def _request(target: Path | str, token: str, method: str, route: str, body: Any 
             response = client.request(
                 method,
                 f"{'http://localhost' if unix else target}/api/v1{route}",
-                params={name: value for name, value in query.items() if value is not None},
+                params={name: value for name, value in query.items() if value is not None} or None,
                 content=None if body is None else json.dumps(body),
                 headers={"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})},
                 timeout=300 if route == "/jobs" else timeouts.REQUEST,  # a submit may have a snapshot to take
@@ -73,11 +72,6 @@ def _trust(target: Path | str) -> Any:
     import ssl
 
     return ssl.create_default_context()
-
-
-class Stacks(TypedDict):
-    live: bool
-    groups: list[StackGroup]
 
 
 class Client(ABC):
@@ -125,8 +119,9 @@ class Client(ABC):
             raise InputError(f"job {report['id']} has no ranks to signal: its state is {report['state']}")
         return cast(Report, self.ask(report["id"], "POST", "signal", {"signal": name}))
 
-    def stacks(self, report: Report) -> Stacks:
-        return cast(Stacks, self.ask(report["id"], "GET", "stacks"))
+    def stacks(self, report: Report, attempt: int | None = None) -> Stacks:
+        query = "" if attempt is None else f"?attempt={attempt}"
+        return cast(Stacks, self.ask(report["id"], "GET", f"stacks{query}"))
 
     @abstractmethod
     def debug_log(self, job: str) -> bytes: ...
@@ -188,10 +183,11 @@ class LocalClient(Client):
             events, position = self.disk.call(partial(self.home.job(job).events, position))
             yield events
 
-    def stacks(self, report: Report) -> Stacks:
-        if not is_over(report):
+    def stacks(self, report: Report, attempt: int | None = None) -> Stacks:
+        number = choose_attempt(report, attempt)
+        if not is_over(report) and number >= report["attempts"]:
             return super().stacks(report)
-        return {"live": False, "groups": self.disk.call(lambda: self.home.job(report["id"]).read("stacks")) or []}
+        return self.disk.call(lambda: self.home.job(report["id"]).stacks(number, report["attempts"]))
 
     def debug_log(self, job: str) -> bytes:
         return self.disk.call(self.home.job(job).debug_log)

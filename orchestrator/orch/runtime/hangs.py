@@ -11,12 +11,12 @@ from orch.diagnose import deadlock, failure, judge, stacks, stall
 from orch.diagnose.evidence import Finding
 from orch.diagnose.judge import Action
 from orch.diagnose.nested import Roster
-from orch.diagnose.stacks import StackGroup
 from orch.diagnose.tracker import Tracker
 from orch.machines.events import Condemn, Event, Explain
 from orch.model import timeouts
 from orch.model.cause import Cause
 from orch.model.plan import Plan
+from orch.model.report import StackGroup
 from orch.model.text import duration, name_ranks
 from orch_agent.protocol import messages as m
 from orch_agent.protocol.evidence import Stack, Visibility
@@ -69,6 +69,8 @@ class HangDetector:
         self._unseen: set[int] = set()
         self._timed_out: dict[int, m.Outcome] = {}
         self._stalled_since: float | None = None  # while a warning of a stall stands
+        self._deadlocked_since: float | None = None
+        self._straggler: int | None = None  # in the latest survey
         self._hidden_work: dict[int, int] = {}
         self._excused = 0.0  # when hidden work last kept the job from being ended
         self._trace_asked = 0.0
@@ -103,6 +105,20 @@ class HangDetector:
 
     def ranks_of(self, node: int) -> Sequence[int]:
         return self._roster.ranks[node]
+
+    @property
+    def stalled_since(self) -> float | None:
+        """If nothing has moved since a stall or a deadlock was warned of."""
+        since = self.tracker.progressed
+        return since if since in (self._stalled_since, self._deadlocked_since) else None
+
+    def lagging(self, now: float) -> list[int]:
+        """As ranks of the job, so for the workers of a nested launcher, that launcher."""
+        ranks = self.tracker.awaited(now) or {self._straggler} & self.tracker.running.keys()
+        placements = zip(self._plan.placements, self._roster.ranks, strict=True)
+        if self._roster.world:
+            return [placement.ranks[0] for placement, workers in placements if ranks.intersection(workers)]
+        return sorted(rank for rank in ranks if rank is not None)
 
     async def stacks(self) -> list[StackGroup]:
         return stacks.group(await self._ask_stacks(), self._roster.scene)
@@ -228,6 +244,7 @@ class HangDetector:
                         Explain(attempt, cause) if self._timed_out else Condemn(attempt, cause, tracker.progressed)
                     )
                 elif self._first_time(cause.message):
+                    self._deadlocked_since = tracker.progressed
                     self._warn("deadlock", f"{cause.message} (not killed: hang.deadlock is warn)", cause)
                 return
 
@@ -282,6 +299,7 @@ class HangDetector:
 
     def _look_for_straggler(self) -> None:
         late = self.tracker.take_straggler()
+        self._straggler = late.rank if late else None
         if late and self._first_time(("straggler", late.rank)):
             story = f"it arrived last at {late.times} recent collectives, typically {late.seconds * 1000:.0f} ms late"
             self._warn("straggler", f"{self._roster.scene.who([late.rank])} is a straggler: {story}", None)

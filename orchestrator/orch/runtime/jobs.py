@@ -7,7 +7,7 @@ from orch.machines.session import Agent
 from orch.model.cause import CANCELLED
 from orch.model.hosts import Mark
 from orch.model.report import NodeUse, Report
-from orch.store.catalog import Entry, NoSuchJob, summarize
+from orch.store.catalog import Entry, Filter, NoSuchJob, summarize
 from orch.store.disk import DiskHangs
 from orch.store.store import Store
 
@@ -51,9 +51,9 @@ class Jobs:
             report.update({"state": "stopping", "exit_code": None})
         return report
 
-    async def page(self, offset: int, limit: int, state: str | None) -> tuple[list[Entry], int]:
+    async def page(self, offset: int, limit: int, wanted: Filter) -> tuple[list[Entry], int]:
         entries = [summarize(await self.report(job)) for job in self.runners]
-        entries = [entry for entry in entries if state in (None, entry.state)]
+        entries = [entry for entry in entries if wanted.admits(entry)]
         return entries[offset : offset + limit], len(entries)
 
     async def counts(self) -> Mapping[str, int]:
@@ -77,7 +77,7 @@ class Jobs:
             for connection in runner.connections if not runner.job.finished else ():
                 row = table[connection.placement.host.name]
                 row["used"] += len(connection.placement.host.slots)
-                row["jobs"].append(job_id)
+                row["jobs"] = [*dict.fromkeys([*row["jobs"], job_id])]
                 if connection.session.agent != Agent.UNSEEN and connection.silence > _SILENT:
                     row.update({"health": "silent", "reason": f"no answer for {connection.silence:.0f} s"})
         return list(table.rows.values())

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from orch.concurrency.offload import Holder
 from orch.concurrency.tasks import Tasks
-from orch.diagnose.stacks import StackGroup
 from orch.machines import events as e
 from orch.machines import report as reports
 from orch.machines.checkpoint import Checkpoint
@@ -18,7 +17,7 @@ from orch.model import timeouts
 from orch.model.cause import Cause
 from orch.model.hosts import Host, Mark, StoredHost
 from orch.model.launch import Launch
-from orch.model.report import LogEvent, Notice, Report
+from orch.model.report import LogEvent, Notice, Report, StackGroup
 from orch.model.text import printable
 from orch.store.disk import DiskHangs
 from orch.store.journal import Journal
@@ -31,6 +30,7 @@ from orch_agent.protocol import messages as m
 from . import debuglog
 from .alerts import Notifier
 from .connection import Connection
+from .hangs import HangDetector
 from .samples import Samples
 from .scope import AttemptScope, Owner
 from .terminal import Terminal
@@ -44,6 +44,7 @@ _EPOCHS_PER_SERVER = 1 << 32
 _EPOCHS_OF_STANDBYS = 1 << 31  # the lower ones, so that an attempt can take their agents over
 _STANDBYS_AFTER = 3.0  # or at the first collective; until then the ranks need the node for their own imports
 _MOST_WARNINGS = 20
+_LAG_EVERY = 2.0
 
 
 class StoredRequest(TypedDict):
@@ -97,6 +98,7 @@ class Runner:
         self._incarnation = 0
         self._saved_as: object = None
         self._save_at: float | None = None
+        self._next_look_for_lag = 0.0
         self.journal.debug(debuglog.heading(launch))
 
     @property
@@ -104,6 +106,7 @@ class Runner:
         return self.scope.connections if self.scope else []
 
     def report(self) -> Report:
+        self._record.from_pool = bool(self.request["nodes"])
         return reports.build(self.job, self._record)
 
     def begin(self, launch: Launch) -> None:
@@ -121,6 +124,7 @@ class Runner:
         report, record = orphan.report, self._record
         record.created, record.started, record.warnings = report["created"], report["started"], report["warnings"]
         self.journal.last_event = orphan.last_event
+        self.samples.resume(orphan.samples)
         self._incarnation, self.request = saved["incarnation"] + 1, saved["request"]
         if report["state"] != "queued":
             self._obey(self.job.resume(saved, max(time.time() - orphan.saved, 0), time.monotonic()))
@@ -163,7 +167,7 @@ class Runner:
             else:
                 self.save(final=True)
             if self.samples.points:
-                self.journal.keep("samples", self.samples.points)
+                self.journal.keep_samples(self.samples.points)
             await self.journal.finish()
             self.ended.set()
             return self.report()
@@ -250,12 +254,23 @@ class Runner:
             self._tend_standbys(now)
             self.step(e.Tick())
             if self.scope and self.job.state == "running":
-                self.samples.take(now, self.scope.detector.tracker.collectives)
+                self._observe(self.scope.detector, now)
             if self._save_at is not None and now >= self._save_at:
                 self.save()
             self.journal.tick()
             if self._owner.terminal:
                 self._owner.terminal.tick()
+
+    def _observe(self, detector: HangDetector, now: float) -> None:
+        if self.samples.take(now, detector.tracker.collectives) and not self.journal.is_busy:
+            self.journal.keep_samples(self.samples.points)
+        record, since = self._record, detector.stalled_since
+        stalled = None if since is None else since + self.job.calendar
+        if stalled != record.stalled_since or now >= self._next_look_for_lag:
+            self._next_look_for_lag, before = now + _LAG_EVERY, (record.stalled_since, record.lagging)
+            record.stalled_since, record.lagging = stalled, detector.lagging(now)
+            if (record.stalled_since, record.lagging) != before:
+                self._save_at = 0
 
     def _tend_standbys(self, now: float) -> None:
         job, scope, attempt = self.job, self.scope, self.job.attempt
@@ -322,6 +337,7 @@ class Runner:
             previous, epoch = self.scope, self._incarnation * _EPOCHS_PER_SERVER + _EPOCHS_OF_STANDBYS
             self.scope = AttemptScope(command.plan, command.create, epoch, self._owner)
             self.scope.open(previous)
+            self._record.stalled_since, self._record.lagging = None, []
         elif isinstance(command, e.Replace):
             assert self.scope
             self.scope.replace(command.node)

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from orch_agent.protocol.messages import Usage
 
 _EVERY = 2.0
 _MOST = 720
+_FEW, _STORED_EVERY = 30, 5  # past a few points, storing all of them for each new one would be wasteful
 
 
 class Samples:
@@ -15,16 +17,25 @@ class Samples:
         self.points: list[dict[str, float]] = []
         self._nodes: dict[int, Mapping[str, Any]] = {}
         self._interval = _EVERY
-        self._last = time.monotonic(), 0
+        self._last: tuple[float, int] | None = None
+
+    def resume(self, points: list[dict[str, float]]) -> None:
+        """With those of an earlier server."""
+        self.points = points
+        spacing = min((later["time"] - earlier["time"] for earlier, later in pairwise(points)), default=0)
+        self._interval = max(spacing if len(points) > _FEW else 0, _EVERY)
 
     def hear(self, node: int, usage: Usage) -> None:
         if usage:
             self._nodes[node] = usage
 
-    def take(self, now: float, collectives: int) -> None:
-        then, before = self._last
-        if now - then < self._interval or not self._nodes:
-            return
+    def take(self, now: float, collectives: int) -> bool:
+        """True when it is time to store the points."""
+        if not self._nodes:
+            return False
+        then, before = self._last = self._last or (now, collectives)
+        if now - then < self._interval:
+            return False
         point = {"time": time.time(), "collectives": max(collectives - before, 0) / (now - then)}
         for name in ("cpu", "memory", "gpu", "gpu_memory"):
             if values := [usage[name] for usage in self._nodes.values() if name in usage]:
@@ -33,3 +44,4 @@ class Samples:
         self._last = now, collectives
         if len(self.points) >= _MOST:  # a long run keeps its whole span, more coarsely
             self.points, self._interval = self.points[1::2], self._interval * 2
+        return len(self.points) <= _FEW or self._interval > _EVERY or len(self.points) % _STORED_EVERY == 0

@@ -63,7 +63,7 @@ class AttemptScope:
         self._superseded = self._moving = self._blackout = False
         self.environments: dict[int, m.Environment] = {}  # by node
         self.connections = [self._connection(node) for node in range(len(plan.placements))]
-        keep = partial(self._journal.keep, "stacks")
+        keep = partial(self._journal.keep_stacks, plan.attempt)
         self.debuggers = Debuggers(plan)
         self.detector = HangDetector(
             plan, self.connections, owner.warn, owner.step, keep, is_resting=lambda: bool(self.debuggers.paused)

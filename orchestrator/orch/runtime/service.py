@@ -15,7 +15,7 @@ from orch.model.launch import Launch, Origin
 from orch.model.report import Report
 from orch.model.spec import JobSpec
 from orch.model.text import InputError
-from orch.store.catalog import Entry, summarize
+from orch.store.catalog import Entry, Filter, summarize
 from orch.store.folder import JobFolder
 from orch.store.store import DAMAGE, Orphan, Store
 from orch.transport.channel import Dial
@@ -49,7 +49,7 @@ class Service(Jobs):
         catalog = await self.store.refresh()
         for problem in catalog.damaged.values():
             self._say(problem)
-        for entry in reversed(catalog.page(state="unknown")[0]):
+        for entry in reversed(catalog.page(wanted=Filter("unknown"))[0]):
             orphan = None
             try:
                 if orphan := await self.store.claim(entry.id):
@@ -99,10 +99,14 @@ class Service(Jobs):
         return await self.report(launch.id)
 
     async def report(self, job_id: str) -> Report:
-        return await (super().report(job_id) if job_id in self.runners else self.store.report(job_id))
+        report = await (super().report(job_id) if job_id in self.runners else self.store.report(job_id))
+        if report["state"] == "queued":  # its place changes with every other job, so it is not stored
+            report["queue"] = self.pool.standing(job_id)
+        return report
 
-    async def page(self, offset: int, limit: int, state: str | None) -> tuple[list[Entry], int]:
-        return (await self.store.refresh(self.runners)).page(offset, limit, state)
+    async def page(self, offset: int, limit: int, wanted: Filter) -> tuple[list[Entry], int]:
+        entries, total = (await self.store.refresh(self.runners)).page(offset, limit, wanted)
+        return [summarize(await self.report(e.id)) if e.state == "queued" else e for e in entries], total
 
     async def counts(self) -> Mapping[str, int]:
         return (await self.store.refresh(self.runners)).counts
@@ -110,7 +114,8 @@ class Service(Jobs):
     async def _known_nodes(self) -> NodeTable:
         table, marks = NodeTable(), await self.scheduler.marks()
         for name, host in self.pool.hosts.items():
-            table[name].update({"slots": len(host.slots), "health": "ok" if self.pool.booked[name] else "idle"})
+            holders = list(dict.fromkeys(self.pool.booked[name].values()))  # also those that keep it as a spare
+            table[name].update({"slots": len(host.slots), "jobs": holders, "health": "ok" if holders else "idle"})
         table.add_agents(self.switchboard.known, self.switchboard.lines)
         table.add_marks(marks)
         return table

@@ -26,6 +26,8 @@ _SUMMARY = (
     "created",
     "started",
     "ended",
+    "stalled_since",
+    "queue",
 )
 
 
@@ -39,14 +41,35 @@ class Entry:
     name: str
     state: str
     created: float
+    words: str  # that a search finds it by, in lower case
     json: bytes  # the summary, ready to send
+
+
+@dataclass(frozen=True)
+class Filter:
+    state: str | None = None
+    text: str = ""  # each of its words must be in the name, the id or the command line
+    since: float | None = None
+    until: float | None = None
+
+    def admits(self, entry: Entry) -> bool:
+        return (
+            self.state in (None, entry.state)
+            and (self.since is None or entry.created >= self.since)
+            and (self.until is None or entry.created < self.until)
+            and all(word in entry.words for word in self.text.lower().split())
+        )
+
+
+EVERY_JOB = Filter()
 
 
 def summarize(report: Report) -> Entry:
     summary: dict[str, Any] = {key: report.get(key) for key in _SUMMARY}
-    summary["hosts"] = fold_hosts(node["host"] for node in report["nodes"])
+    summary["hosts"] = fold_hosts(node["host"] for node in report["nodes"] if node["host"])
     summary["cause"] = (cause := report.get("cause")) and {"kind": cause["kind"], "message": cause["message"]}
-    return Entry(report["id"], report["name"], report["state"], report["created"], json.dumps(summary).encode())
+    words = f"{report['name']} {report['id']} {report.get('command') or ''}".lower()
+    return Entry(report["id"], report["name"], report["state"], report["created"], words, json.dumps(summary).encode())
 
 
 def find(wanted: str | None, jobs: Sequence[Summary], live_first: bool = False) -> tuple[str, list[str]]:
@@ -135,10 +158,12 @@ class Catalog:
         self.counts[entry.state] += 1
         (self._unfinished.discard if entry.state in FINISHED else self._unfinished.add)(entry.id)
 
-    def page(self, offset: int = 0, limit: int | None = None, state: str | None = None) -> tuple[list[Entry], int]:
+    def page(self, offset: int = 0, limit: int | None = None, wanted: Filter = EVERY_JOB) -> tuple[list[Entry], int]:
         if len(self._newest_first) != len(self._entries):
             self._newest_first = sorted(self._entries, key=lambda job: self._entries[job].created, reverse=True)
-        ids = [job for job in self._newest_first if self._entries[job].state == state] if state else self._newest_first
+        ids = self._newest_first
+        if wanted != EVERY_JOB:
+            ids = [job for job in ids if wanted.admits(self._entries[job])]
         return [self._entries[job] for job in ids[offset : None if limit is None else offset + limit]], len(ids)
 
     def _load(self, job_id: str, scan: Scan) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from orch.model.launch import Launch
 from orch.model.recipe import SECRET, Recipe, recipe_of
-from orch.model.report import FINISHED, LogEvent, Report
+from orch.model.report import FINISHED, LogEvent, Report, Stacks
 from orch_agent.protocol.messages import Piece
 
 from .files import FORMAT, write_private
@@ -68,6 +68,18 @@ class JobFolder:
     def recipe(self) -> Recipe | None:
         stored = self.read("spec")
         return stored.get("recipe") if isinstance(stored, dict) else None
+
+    def stacks(self, attempt: int, attempts: int) -> Stacks:
+        """Earlier releases kept one file, for whichever attempt wrote it last."""
+        stored: Stacks | None = self.read(f"stacks-{attempt}")
+        if isinstance(stored, dict):
+            return stored
+        groups = self.read("stacks") or []
+        return {"live": False, "groups": groups, "attempt": None if groups and attempts > 1 else attempt, "time": None}
+
+    def samples(self) -> list[Any]:
+        stored = self.read("samples")
+        return stored if isinstance(stored, list) else []
 
     def own(self) -> bool:
         return self._lock.take()

@@ -5,13 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Literal
 
 from orch.concurrency.offload import Holder
 from orch.concurrency.spool import Spool, call_on, in_thread
 from orch.model.hosts import Mark
 from orch.model.launch import Launch
-from orch.model.report import LogEvent, Report
+from orch.model.report import LogEvent, Report, StackGroup, Stacks
 from orch.model.text import printable
 from orch_agent.protocol.messages import Output, Piece
 
@@ -68,8 +67,13 @@ class Journal:
         self._saves += 1
         self._record(self._write_state)
 
-    def keep(self, name: Literal["stacks", "samples"], entries: Sequence[object]) -> None:
-        self._record(lambda: self._call(Writer.listing, name, entries))
+    def keep_stacks(self, attempt: int, groups: list[StackGroup]) -> None:
+        stacks = Stacks(live=False, groups=groups, attempt=attempt, time=time.time())
+        self._record(lambda: self._call(Writer.document, f"stacks-{attempt}", stacks))
+
+    def keep_samples(self, samples: Sequence[object]) -> None:
+        copy = list(samples)
+        self._record(lambda: self._call(Writer.document, "samples", copy))
 
     def mark(self, host: str, mark: Mark) -> None:
         self._record(lambda: self._call(Writer.mark, host, mark))

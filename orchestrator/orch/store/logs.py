@@ -17,7 +17,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from orch.model.text import size
 from orch_agent.protocol.messages import STDERR, Output
@@ -29,7 +29,11 @@ _KEPT = 3
 _OPEN_FILES = 64
 _SCAN = 50_000  # records that one read looks at
 _REST = 5.0  # after a failed write, so that output does not take the room that the state file needs
+_BLOCK = 2048  # records that a walk reads at a time
+_LONGEST = 4 << 20  # of a chunk, whatever a damaged index says
 NOBODY = -1  # the rank of orch's own marks
+_DROPPED = b"[orch: gap: output was dropped here to keep within log_limit]\n"
+_UNREADABLE = b"[orch: gap: stored output could not be read here]\n"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,16 @@ class Chunk:
     stream: int
     data: bytes
     time: float = 0.0  # unknown, unless it was asked for and stored
+
+
+class Entry(NamedTuple):
+    """A record of the index, or with the rank NOBODY, the place of parts that were dropped."""
+
+    offset: int
+    rank: int
+    stream: int
+    position: int
+    length: int
 
 
 def _parts(folder: Path) -> list[int]:
@@ -152,7 +166,7 @@ def read(folder: Path, offset: int, rank: int | None, limit: int, timed: bool = 
         if not later:
             return [], offset
         dropped = later[0] > part + 1 or not _length(folder, part)
-        mark = Chunk(NOBODY, STDERR, b"[orch: gap: output was dropped here to keep within log_limit]\n")
+        mark = Chunk(NOBODY, STDERR, _DROPPED)
         return [mark] * dropped, later[0] << _PART_BITS
     chunks, times = [], _entries(folder / f"part-{part}/times", _TIME, record, _SCAN) if timed else iter(())
     for _, _, owner, stream, position, length in _records(folder, part, record, _SCAN):
@@ -162,7 +176,7 @@ def read(folder: Path, offset: int, rank: int | None, limit: int, timed: bool = 
                 suppress(OSError, OverflowError, ValueError),
                 open(f"{folder}/part-{part}/rank-{owner}.log", "rb", 0) as file,
             ):
-                chunks.append(Chunk(owner, stream, os.pread(file.fileno(), min(length, 4 << 20), position), arrived))
+                chunks.append(Chunk(owner, stream, os.pread(file.fileno(), min(length, _LONGEST), position), arrived))
             if (limit := limit - length) <= 0:
                 break
     return chunks, offset
@@ -170,11 +184,67 @@ def read(folder: Path, offset: int, rank: int | None, limit: int, timed: bool = 
 
 def tail_offset(folder: Path, ranks: Collection[int] | None, wanted: int) -> int:
     """An offset about `wanted` bytes before the end."""
-    for part in reversed(_parts(folder)):
-        for end in range(_length(folder, part), 0, -_SCAN):
-            first = max(0, end - _SCAN)
-            for number, entry in reversed(list(enumerate(_records(folder, part, first, end - first), first))):
-                wanted -= entry[5] if ranks is None or entry[2] in ranks else 0
-                if wanted <= 0:
-                    return part << _PART_BITS | number
+    index = Index(folder)
+    for entry in index.before(index.end):
+        wanted -= entry.length if ranks is None or entry.rank in ranks else 0
+        if wanted <= 0:
+            return entry.offset
     return 0
+
+
+class Index:
+    """An attempt's output as far as it was stored when this was made, to be walked in either direction."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lengths = {part: _length(folder, part) for part in _parts(folder)}
+        last = max(self._lengths, default=0)
+        self.end = last << _PART_BITS | self._lengths.get(last, 0)
+
+    def after(self, offset: int) -> Iterator[Entry]:
+        """From `offset` on."""
+        for part, length in self._lengths.items():
+            start = part << _PART_BITS
+            if offset < start and part - 1 not in self._lengths:
+                yield Entry(start - 1, NOBODY, STDERR, 0, 0)
+            for first in range(max(offset - start, 0), length, _BLOCK):
+                yield from self._block(part, first, min(first + _BLOCK, length))
+
+    def before(self, offset: int) -> Iterator[Entry]:
+        """The latest first."""
+        for part, length in reversed(self._lengths.items()):
+            start = part << _PART_BITS
+            for end in range(min(offset - start, length), 0, -_BLOCK):
+                yield from reversed(self._block(part, max(end - _BLOCK, 0), end))
+            if part and offset >= start and part - 1 not in self._lengths:
+                yield Entry(start - 1, NOBODY, STDERR, 0, 0)
+
+    def data(self, entry: Entry) -> bytes:
+        if entry.rank == NOBODY:
+            return _DROPPED
+        path, length = f"{self._folder}/part-{part_of(entry)}/rank-{entry.rank}.log", min(entry.length, _LONGEST)
+        with suppress(OSError, OverflowError, ValueError), open(path, "rb", 0) as file:
+            if len(data := os.pread(file.fileno(), length, entry.position)) == length:
+                return data
+        return _UNREADABLE
+
+    def share(self, offset: int) -> float:
+        """Of all chunks, those that lie before `offset`."""
+        earlier = (min(max(offset - (part << _PART_BITS), 0), length) for part, length in self._lengths.items())
+        return sum(earlier) / (sum(self._lengths.values()) or 1)
+
+    def at_share(self, share: float) -> int:
+        left = int(share * sum(self._lengths.values()))
+        for part, length in self._lengths.items():
+            if left < length:
+                return part << _PART_BITS | left
+            left -= length
+        return self.end
+
+    def _block(self, part: int, first: int, end: int) -> list[Entry]:
+        records = enumerate(_records(self._folder, part, first, end - first), part << _PART_BITS | first)
+        return [Entry(offset, *record[2:]) for offset, record in records]
+
+
+def part_of(entry: Entry) -> int:
+    return entry.offset >> _PART_BITS

@@ -35,16 +35,20 @@ def most_ranks(report: Report) -> int:
     return max([report["world_size"], *(past.get("world_size") or 0 for past in report.get("history", []))])
 
 
+def choose_attempt(report: Report, attempt: int | None) -> int:
+    latest = max(report["attempts"], 1)
+    if attempt is not None and not 1 <= attempt <= latest:
+        raise InputError(f"there is no attempt {attempt}; this job has attempts 1 to {latest}")
+    return attempt or latest
+
+
 class LogText:
     """One attempt's output."""
 
     def __init__(self, folder: JobFolder, report: Report, attempt: int | None, view: View) -> None:
-        latest = max(report["attempts"], 1)
-        if attempt is not None and not 1 <= attempt <= latest:
-            raise InputError(f"there is no attempt {attempt}; this job has attempts 1 to {latest}")
+        self.attempt = choose_attempt(report, attempt)
         if view.rank is not None and not 0 <= view.rank < most_ranks(report):
             raise InputError(f"there is no rank {view.rank}; this job has ranks 0 to {most_ranks(report) - 1}")
-        self.attempt = attempt or latest
         self.offset = 0
         self._folder = folder.logs(self.attempt)
         self._view = view
@@ -56,6 +60,9 @@ class LogText:
         view = self._view
         if view.tail is not None:
             self.offset = logs.tail_offset(self._folder, view.only if view.rank is None else {view.rank}, view.tail)
+
+    def end(self) -> int:
+        return logs.Index(self._folder).end
 
     def read(self, limit: int = PAGE) -> bytes | None:
         """None when there is no more for now."""

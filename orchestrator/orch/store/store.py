@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from orch.concurrency.spool import Spool
 from orch.model import timeouts
 from orch.model.hosts import Host, Mark, MarkKind
 from orch.model.launch import Launch
 from orch.model.recipe import Recipe
-from orch.model.report import FINISHED, LogEvent, Report
+from orch.model.report import FINISHED, LogEvent, Report, Stacks
 from orch.model.text import InputError
 
 from .catalog import Catalog, NoSuchJob
@@ -35,6 +35,7 @@ class Orphan:
     resume: Any  # as its runner saved it
     saved: float
     last_event: int
+    samples: list[Any]
 
 
 def with_snapshot(launch: Launch, home: Home) -> Launch:
@@ -87,7 +88,8 @@ class Store:
                 if state["resume"] and state["report"]["state"] not in FINISHED:
                     launch = Launch.from_json(folder.read("launch")["launch"])
                     last_event = max((event["id"] for event in folder.events()[0]), default=0)
-                    return Orphan(folder, launch, state["report"], state["resume"], state["saved"], last_event)
+                    report, resume, saved = state["report"], state["resume"], state["saved"]
+                    return Orphan(folder, launch, report, resume, saved, last_event, folder.samples())
             except DAMAGE:
                 folder.disown()
                 raise
@@ -108,8 +110,11 @@ class Store:
 
         return await self.disk.run(read)
 
-    async def listing(self, job_id: str, name: Literal["stacks", "samples"]) -> list[Any]:
-        return await self.disk.run(lambda: self.home.job(job_id).read(name)) or []
+    async def stacks(self, report: Report, attempt: int) -> Stacks:
+        return await self.disk.run(lambda: self.home.job(report["id"]).stacks(attempt, report["attempts"]))
+
+    async def samples(self, job_id: str) -> list[Any]:
+        return await self.disk.run(self.home.job(job_id).samples)
 
     async def events(self, job_id: str, position: int) -> tuple[list[LogEvent], int]:
         return await self.disk.run(lambda: self.home.job(job_id).events(position))

@@ -27,8 +27,8 @@ class Writer:
     def debug(self, text: str) -> None:
         self._folder.append_debug(text)
 
-    def listing(self, name: str, entries: Sequence[object]) -> None:
-        self._folder.write(name, entries)
+    def document(self, name: str, content: object) -> None:
+        self._folder.write(name, content)
 
     def mark(self, host: str, mark: Mark) -> None:
         self._home.mark(host, mark)

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BODY = 8 << 20
 
-_OPEN = re.compile(r"/|/healthz|/openapi\.json|/static/[\w.-]+")
+_OPEN = re.compile(r"/|/healthz|/openapi\.json|/(static|downloads)/[\w.-]+")
 _PRIVATE = re.compile(r"/api/v1/jobs/[^/]*/recipe")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -53,7 +53,9 @@ class Access:
     async def _serve(self, scope: Scope, receive: Receive, send: Send, refusal: tuple[int, str] | None) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                # The dashboard remembers a token beyond its tab only if that token can do no more than read.
+                role = self._tokens.role(Headers(scope=scope).get("authorization", ""))
+                MutableHeaders(scope=message).update(_HEADERS | ({"X-Orch-Role": role} if role else {}))
             await send(message)
 
         if scope["type"] == "websocket":

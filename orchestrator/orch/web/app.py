@@ -27,9 +27,10 @@ from orch.store.catalog import NoSuchJob
 from orch.store.disk import DiskHangs
 from orch.store.folder import DamagedJob
 
-from . import agents, models, routes
+from . import agents, logs, models, routes
 from .access import Access, Tokens
 from .metrics import JobMetrics
+from .watchers import Watchers
 
 _STATIC = Path(__file__).with_name("static")
 _STATUSES = {InputError: 422, NoSuchJob: 404, DamagedJob: 409, Unreachable: 409, DiskHangs: 503}
@@ -52,13 +53,16 @@ async def _invalid(request: Request, error: Exception) -> Response:
     return await _problem(422, request, InputError("; ".join([*others[:10], *jobfile.explain(own, {(): "job"})])))
 
 
-def create(jobs: Jobs, tokens: Tokens, names: Collection[str] = ()) -> Access:
+def create(jobs: Jobs, tokens: Tokens, names: Collection[str] = (), watchers: Watchers | None = None) -> Access:
     app = FastAPI(title="orch", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     guarded: dict[str, Any] = {
         "dependencies": [Depends(HTTPBearer(auto_error=False))],  # for OpenAPI; Access does the checking
         "responses": {status: {"model": models.Problem} for status in (400, 401, 403, 404, 409, 413, 422, 503)},
     }
     app.include_router(routes.read_routes(jobs), prefix="/api/v1", **guarded)
+    downloads = logs.Downloads(jobs)
+    app.include_router(logs.routes(jobs, downloads), prefix="/api/v1", **guarded)
+    app.add_api_route("/downloads/{ticket}", downloads.serve, include_in_schema=False)
     app.include_router(routes.control_routes(jobs), prefix="/api/v1", **guarded)
     if isinstance(jobs, Service):
         app.include_router(routes.server_routes(jobs), prefix="/api/v1", **guarded)
@@ -81,7 +85,7 @@ def create(jobs: Jobs, tokens: Tokens, names: Collection[str] = ()) -> Access:
         collector = JobMetrics(jobs, await jobs.counts(), await jobs.nodes())
         return Response(generate_latest(collector), media_type=_METRICS)
 
-    return Access(app, tokens, names)
+    return Access(watchers.middleware(app) if watchers else app, tokens, names)
 
 
 class Server(uvicorn.Server):

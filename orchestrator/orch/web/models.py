@@ -4,7 +4,6 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from orch.diagnose.stacks import StackGroup
 from orch.model.report import NodeUse, Summary
 from orch.model.spec import JobSpec, SignalName, Text
 
@@ -58,11 +57,6 @@ class Page(BaseModel):
     jobs: list[Summary]
     total: int
     next: int | None = Field(description="The offset of the next page.")
-
-
-class Stacks(BaseModel):
-    live: bool = Field(description="False for those saved before a deadlock or stall was ended.")
-    groups: list[StackGroup]
 
 
 class Nodes(BaseModel):

@@ -1,8 +1,8 @@
 """The routes that every coordinator has, and those of the standing server."""
 
-import json
+import time
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
@@ -13,29 +13,15 @@ from orch.machines.pool import Request
 from orch.model.debugging import Reply, Turn
 from orch.model.launch import Origin
 from orch.model.recipe import Recipe
-from orch.model.report import FINISHED, Report, Sample, State
-from orch.model.text import parse_ranks
+from orch.model.report import FINISHED, Report, Sample, Stacks, State
 from orch.runtime.client import LocalClient
 from orch.runtime.jobs import Jobs
 from orch.runtime.service import Service
-from orch.store.reading import PAGE, View, most_ranks
+from orch.store.catalog import Filter
+from orch.store.reading import choose_attempt
 
 from . import models, streams
-
-_LARGEST = 1 << 53
-_TEXT = "text/plain; charset=utf-8"
-
-Count = Annotated[int, Query(ge=0, le=_LARGEST)]
-MaybeCount = Annotated[int | None, Query(ge=0, le=_LARGEST)]
-
-
-def _json(document: object, status: int = 200) -> Response:
-    """Without a pass through the response model, which costs more than the rest for a large job."""
-    return Response(json.dumps(document), status, media_type="application/json")
-
-
-def _content(media_type: str) -> dict[int | str, dict[str, Any]]:
-    return {200: {"content": {media_type: {"schema": {"type": "string"}}}}}
+from .replies import TEXT, Count, MaybeCount, content, json_reply
 
 
 def read_routes(jobs: Jobs) -> APIRouter:
@@ -43,44 +29,24 @@ def read_routes(jobs: Jobs) -> APIRouter:
 
     @router.get("/jobs", response_model=models.Page)
     async def list_jobs(
-        offset: Count = 0, limit: Annotated[int, Query(ge=1, le=1000)] = 50, state: State | None = None
+        offset: Count = 0,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+        state: State | None = None,
+        text: Annotated[str, Query(max_length=1000, description="Words of the name, id or command line.")] = "",
+        since: Annotated[float | None, Query(description="Submitted at or after this Unix time.")] = None,
+        until: Annotated[float | None, Query(description="Submitted before this one.")] = None,
     ) -> Response:
         """Newest first."""
-        entries, total = await jobs.page(offset, limit, state)
+        entries, total = await jobs.page(offset, limit, Filter(state, text, since, until))
         following = str(offset + limit) if offset + limit < total else "null"
         body = b'{"jobs":[%b],"total":%d,"next":%b}' % (b",".join(e.json for e in entries), total, following.encode())
         return Response(body, media_type="application/json")
 
     @router.get("/jobs/{id}", response_model=Report)
     async def get_job(id: str) -> Response:
-        return _json(await jobs.report(id))
+        return json_reply(await jobs.report(id))
 
-    @router.get("/jobs/{id}/logs", response_class=Response, responses=_content("text/plain"))
-    async def get_logs(
-        id: str,
-        rank: MaybeCount = None,
-        attempt: MaybeCount = None,
-        offset: Count = 0,
-        tail: MaybeCount = None,
-        limit: Annotated[int, Query(ge=1, le=16 * PAGE)] = PAGE,
-        follow: bool = False,
-        timestamps: bool = False,
-        ranks: Annotated[str | None, Query(max_length=2000, description="Only these, as in 0,8-11.")] = None,
-    ) -> Response:
-        """About `limit` bytes from `offset`, or from `tail` bytes before the end. Pass the header X-Next-Offset as the
-        next `offset`. With `follow`, the response stays open until the attempt ends."""
-        report = await jobs.report(id)
-        view = View(rank, parse_ranks(ranks, most_ranks(report)), timestamps, tail)
-        text = await jobs.store.open_output(report, attempt, view, offset)
-        if follow:
-            return StreamingResponse(streams.follow_logs(jobs, id, text), media_type=_TEXT)
-        data = b""
-        while not data and (more := await jobs.store.read_output(text, limit)) is not None:
-            data = more
-        headers = {"X-Next-Offset": str(text.offset), "X-Attempt": str(text.attempt)}
-        return Response(data + text.finish(), headers=headers, media_type=_TEXT)
-
-    @router.get("/jobs/{id}/events", response_class=Response, responses=_content("text/event-stream"))
+    @router.get("/jobs/{id}/events", response_class=Response, responses=content("text/event-stream"))
     async def get_events(
         id: str, after: Count = 0, follow: bool = True, last_event_id: Annotated[int, Header(ge=0)] = 0
     ) -> Response:
@@ -89,32 +55,35 @@ def read_routes(jobs: Jobs) -> APIRouter:
         events = streams.follow_events(jobs, id, max(after, last_event_id), follow)
         return StreamingResponse(events, media_type="text/event-stream")
 
-    @router.get("/jobs/{id}/stacks", response_model=models.Stacks)
-    async def get_stacks(id: str) -> Response:
-        if (await jobs.report(id))["state"] in (*FINISHED, "unknown"):
-            return _json({"live": False, "groups": await jobs.store.listing(id, "stacks")})
+    @router.get("/jobs/{id}/stacks", response_model=Stacks)
+    async def get_stacks(id: str, attempt: MaybeCount = None) -> Response:
+        """Where the ranks are now, or for an attempt that has ended, where they were when it last got stuck."""
+        report = await jobs.report(id)
+        number = choose_attempt(report, attempt)
+        if report["state"] in (*FINISHED, "unknown") or number < report["attempts"]:
+            return json_reply(await jobs.store.stacks(report, number))
         if runner := jobs.runners.get(id):
-            return _json({"live": True, "groups": await runner.stacks()})
+            return json_reply(Stacks(live=True, groups=await runner.stacks(), attempt=number, time=time.time()))
         return await _pass_on(jobs, id, "GET", "stacks")
 
     @router.get("/jobs/{id}/samples", response_model=list[Sample])
     async def get_samples(id: str) -> Response:
         """Resource use over time."""
         if runner := jobs.runners.get(id):
-            return _json(runner.samples.points)
+            return json_reply(runner.samples.points)
         if (await jobs.report(id))["state"] in (*FINISHED, "unknown"):
-            return _json(await jobs.store.listing(id, "samples"))
+            return json_reply(await jobs.store.samples(id))
         return await _pass_on(jobs, id, "GET", "samples")
 
-    @router.get("/jobs/{id}/debug", response_class=Response, responses=_content("text/plain"))
+    @router.get("/jobs/{id}/debug", response_class=Response, responses=content("text/plain"))
     async def get_debug_log(id: str) -> Response:
         """What orch did for the job, to attach to a bug report."""
         await jobs.report(id)
-        return Response(await jobs.store.debug_log(id), media_type=_TEXT)
+        return Response(await jobs.store.debug_log(id), media_type=TEXT)
 
     @router.get("/nodes", response_model=models.Nodes)
     async def list_nodes() -> Response:
-        return _json({"nodes": await jobs.nodes()})
+        return json_reply({"nodes": await jobs.nodes()})
 
     return router
 
@@ -129,7 +98,7 @@ def control_routes(jobs: Jobs) -> APIRouter:
             await jobs.cancel(runner, bool(order and order.force))
         elif (await jobs.report(id))["state"] not in FINISHED:
             return await _pass_on(jobs, id, "POST", "cancel", order and order.model_dump())
-        return _json(await jobs.report(id))
+        return json_reply(await jobs.report(id))
 
     @router.post("/jobs/{id}/signal", response_model=Report)
     async def signal_job(id: str, order: models.SignalOrder) -> Response:
@@ -138,23 +107,23 @@ def control_routes(jobs: Jobs) -> APIRouter:
         if id not in jobs.runners:
             return await _pass_on(jobs, id, "POST", "signal", order.model_dump())
         jobs.runners[id].signal(order.signal)
-        return _json(await jobs.report(id))
+        return json_reply(await jobs.report(id))
 
     @router.post("/jobs/{id}/debugger", response_model=Reply)
     async def debug_job(id: str, turn: models.DebugTurn) -> Response:
         """One exchange with the ranks that wait in a debugger. For as long as these come, the job waits."""
         state, runner = (await jobs.report(id))["state"], jobs.runners.get(id)
         if runner and runner.scope and state == "running":
-            return _json(runner.scope.debug(Turn(rank=turn.rank, offset=turn.offset, line=turn.line)))
+            return json_reply(runner.scope.debug(Turn(rank=turn.rank, offset=turn.offset, line=turn.line)))
         if runner or state != "running":
-            return _json(Reply(stops=[], text="", offset=0))
+            return json_reply(Reply(stops=[], text="", offset=0))
         return await _pass_on(jobs, id, "POST", "debugger", turn.model_dump())
 
     @router.get("/jobs/{id}/recipe", response_model=Recipe | None)
     async def get_recipe(id: str) -> Response:
         """What `orch rerun` needs. It has the arguments as they were given, so it takes the control token."""
         await jobs.report(id)
-        return _json(await jobs.store.recipe(id))
+        return json_reply(await jobs.store.recipe(id))
 
     return router
 
@@ -173,7 +142,7 @@ def server_routes(service: Service) -> APIRouter:
             chosen = hostfile.select(listed.hosts, order.include, order.exclude)
             request = Request(hosts=chosen, exact=bool(order.include or order.exclude))
         origin = Origin(job_file, overridden or [], request.exact, request.nodes, request.slots)
-        return _json(await service.submit(order.job, request, order.environ, order.folder, origin), 201)
+        return json_reply(await service.submit(order.job, request, order.environ, order.folder, origin), 201)
 
     @router.delete("/nodes/{host}/bad", status_code=204)
     async def clear_node(host: str) -> None:
@@ -189,4 +158,4 @@ async def _pass_on(jobs: Jobs, job_id: str, method: str, action: str, body: obje
     report = await jobs.report(job_id)
     if report["state"] == "unknown" or report.get("detached"):
         raise HTTPException(409, "the job's coordinator died, so its nodes stop it by themselves")
-    return _json(await in_thread(partial(LocalClient(jobs.store.home).ask, job_id, method, action, body)))
+    return json_reply(await in_thread(partial(LocalClient(jobs.store.home).ask, job_id, method, action, body)))

@@ -45,6 +45,14 @@ async def _turns(jobs: Jobs, job_id: str, marker: Callable[[], object]) -> Async
         idle += _POLL
 
 
+async def stored_logs(jobs: Jobs, text: LogText) -> AsyncIterator[bytes]:
+    """As far as they go now, so that it ends although the job may write faster than the client reads."""
+    end = await _patiently(lambda: jobs.store.disk.run(text.end))
+    while text.offset < end and (data := await _patiently(lambda: jobs.store.read_output(text, _STEP))) is not None:
+        yield data
+    yield text.finish()
+
+
 async def follow_logs(jobs: Jobs, job_id: str, text: LogText) -> AsyncIterator[bytes]:
     runner = jobs.runners.get(job_id)
     async for _ in _turns(jobs, job_id, lambda: runner and runner.journal.chunks_stored):

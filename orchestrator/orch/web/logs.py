@@ -1,0 +1,143 @@
+"""The routes that read a job's output: as text, as pages of lines, by search and as a download."""
+
+import asyncio
+import secrets
+import time
+from functools import partial
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from fastapi import APIRouter, HTTPException, Query, Response
+from fastapi.responses import StreamingResponse
+
+from orch.model.report import Report
+from orch.model.text import InputError, parse_ranks
+from orch.model.timeouts import NEVER
+from orch.runtime.jobs import Jobs
+from orch.store import pages, search
+from orch.store.lines import Place
+from orch.store.logs import Index
+from orch.store.reading import PAGE, LogText, View, choose_attempt, hosts_of, most_ranks
+
+from . import rows, streams
+from .replies import TEXT, Count, MaybeCount, content, json_reply
+
+_SEARCHES = 2  # at one time
+_TICKET_LIFE, _MOST_TICKETS = 60.0, 100
+
+Ranks = Annotated[str | None, Query(max_length=2000, description="Only these, as in 0,8-11.")]
+MaybePlace = Annotated[str | None, Query(pattern=r"^[0-9]{1,16}\.[0-9]{1,9}$")]
+
+
+class _Log(NamedTuple):
+    report: Report
+    attempt: int
+    ranks: frozenset[int] | None
+    folder: Path
+
+
+class Downloads:
+    """A browser saves a large file only from a plain link, which cannot carry a token. So it gets one for one use."""
+
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+        self._tickets: dict[str, tuple[float, str, LogText]] = {}
+
+    def offer(self, job_id: str, text: LogText) -> str:
+        ticket = secrets.token_urlsafe(24)
+        self._tickets = dict(list(self._tickets.items())[-_MOST_TICKETS:])
+        self._tickets[ticket] = time.monotonic() + _TICKET_LIFE, f"{job_id}-attempt-{text.attempt}.log", text
+        return f"downloads/{ticket}"
+
+    async def serve(self, ticket: str) -> Response:
+        offered = self._tickets.pop(ticket, None)
+        if offered is None or time.monotonic() > offered[0]:
+            raise HTTPException(404, "this link has been used or is too old; ask for the download again")
+        _, name, text = offered
+        headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+        return StreamingResponse(streams.stored_logs(self._jobs, text), headers=headers, media_type=TEXT)
+
+
+def routes(jobs: Jobs, downloads: Downloads) -> APIRouter:
+    router, searching = APIRouter(), asyncio.Semaphore(_SEARCHES)
+
+    async def find(job_id: str, attempt: int | None, ranks: str | None) -> _Log:
+        report = await jobs.report(job_id)
+        number = choose_attempt(report, attempt)
+        return _Log(report, number, parse_ranks(ranks, most_ranks(report)), jobs.store.home.job(job_id).logs(number))
+
+    @router.get("/jobs/{id}/logs", response_class=Response, responses=content("text/plain"))
+    async def get_logs(
+        id: str,
+        rank: MaybeCount = None,
+        attempt: MaybeCount = None,
+        offset: Count = 0,
+        tail: MaybeCount = None,
+        limit: Annotated[int, Query(ge=1, le=16 * PAGE)] = PAGE,
+        follow: bool = False,
+        timestamps: bool = False,
+        ranks: Ranks = None,
+    ) -> Response:
+        """About `limit` bytes from `offset`, or from `tail` bytes before the end. Pass the header X-Next-Offset as the
+        next `offset`. With `follow`, the response stays open until the attempt ends."""
+        report = await jobs.report(id)
+        view = View(rank, parse_ranks(ranks, most_ranks(report)), timestamps, tail)
+        text = await jobs.store.open_output(report, attempt, view, offset)
+        if follow:
+            return StreamingResponse(streams.follow_logs(jobs, id, text), media_type=TEXT)
+        data = b""
+        while not data and (more := await jobs.store.read_output(text, limit)) is not None:
+            data = more
+        headers = {"X-Next-Offset": str(text.offset), "X-Attempt": str(text.attempt)}
+        return Response(data + text.finish(), headers=headers, media_type=TEXT)
+
+    @router.get("/jobs/{id}/lines", response_model=rows.Rows)
+    async def get_lines(
+        id: str,
+        attempt: MaybeCount = None,
+        ranks: Ranks = None,
+        start: MaybePlace = None,
+        end: MaybePlace = None,
+        share: Annotated[float | None, Query(ge=0, le=1)] = None,
+        limit: Annotated[int, Query(ge=1, le=2000)] = 500,
+    ) -> Response:
+        """Lines as they are shown: from `start` or from a `share` of the log on, up to `end`, or else the last."""
+        if sum(given is not None for given in (start, end, share)) > 1:
+            raise InputError("give at most one of start, end and share")
+        log = await find(id, attempt, ranks)
+
+        def read() -> Response:
+            index = Index(log.folder)
+            if start or share is not None:
+                first = Place.parse(start) if start else Place(index.at_share(share or 0))
+                page = pages.forward(index, log.ranks, first, limit)
+            else:
+                page = pages.backward(index, log.ranks, Place.parse(end) if end else Place(index.end), limit)
+            return json_reply(rows.of_page(page, index, hosts_of(log.report, log.attempt)))
+
+        return await jobs.store.disk.run(read)
+
+    @router.get("/jobs/{id}/search", response_model=rows.Hits)
+    async def search_lines(
+        id: str,
+        text: Annotated[str, Query(min_length=1, max_length=1000)],
+        attempt: MaybeCount = None,
+        ranks: Ranks = None,
+        start: MaybePlace = None,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    ) -> Response:
+        """The lines that show `text`, in any case. Each call searches for about a second; go on from `next`."""
+        log = await find(id, attempt, ranks)
+        question = search.Question(log.folder, log.ranks, text, Place.parse(start or "0.0"), limit)
+        async with searching:
+            answer = await jobs.store.disk.run(partial(search.in_child, question), NEVER)
+        return json_reply(rows.of_answer(answer, hosts_of(log.report, log.attempt)))
+
+    @router.get("/jobs/{id}/download")
+    async def offer_download(id: str, attempt: MaybeCount = None, ranks: Ranks = None) -> rows.Download:
+        """A link to the stored output, which works once, within a minute and without a token."""
+        log = await find(id, attempt, ranks)
+        text = await jobs.store.open_output(log.report, log.attempt, View(only=log.ranks))
+        return {"path": downloads.offer(log.report["id"], text)}
+
+    return router
