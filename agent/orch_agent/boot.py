@@ -8,6 +8,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import ModuleType
     from typing import Any
 
@@ -38,9 +39,11 @@ class Bundle:
         exec(code, vars(module))
 
 
-def main(modules: dict[str, str | bytes], files: dict[str, bytes]) -> None:
+def main(modules: dict[str, str | bytes], receive_probe: Callable[[], dict[str, bytes]]) -> None:
     sys.meta_path.insert(0, Bundle(modules))
     from orch_agent.link import relay
+
+    files = receive_probe()
 
     def load_guardian() -> relay.Guardian:
         from orch_agent import guardian

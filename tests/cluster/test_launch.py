@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lab.cluster import PATH, child_of, wait_for
-from orch.transport import bootstrap
+from orch.transport.firstline import first_line
 from orch.transport.shell import SCRIPT
 
 AWKWARD = ["a b", "", "it's", '{"k": 1}', "$HOME", "*", "x;y", "%n", "two\nlines", "naïve 训练 🚀"]
@@ -277,7 +277,7 @@ def test_a_login_that_goes_silent_gives_up_at_either_stage(site):
     """The connection stays open, as behind a cut cable."""
     shell, link = (site.popen("n1", ["sh", "-c", SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in "12")
     with shell.stdin, shell.stdout, link.stdin, link.stdout:
-        link.stdin.write(bootstrap._first_line(["python3"]))
+        link.stdin.write(first_line("python3"))
         link.stdin.flush()
         assert b"orch-link" in link.stdout.readline()
         assert (shell.wait(120), link.wait(120)) == (1, -signal.SIGALRM)
@@ -303,7 +303,7 @@ def test_a_python_that_dies_as_it_starts_leaves_nothing_though_nobody_reaps_it(s
     """Its parent is stopped, as a frozen sshd would be."""
     login = site.popen("n1", ["sh", "-c", SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     with login.stdin, login.stdout:
-        login.stdin.write(bootstrap._first_line(["python3"]))
+        login.stdin.write(first_line("python3"))
         login.stdin.flush()
         assert b"orch-link" in login.stdout.readline()
         login.send_signal(signal.SIGSTOP)

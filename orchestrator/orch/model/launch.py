@@ -88,6 +88,11 @@ class Launch:
         """On a server, half of the time after which NCCL gives up on the rank."""
         return self.spec.hang.debugger or (60.0 if self.attached else 300.0)
 
+    def python_of(self, host: Host) -> str:
+        """Empty for the one that a container has on its PATH."""
+        spec, own = self.spec, self.spec.hosts.get(host.name)
+        return (own and own.python) or spec.python or ("" if spec.container_of(host.name) else self.python)
+
     def runs_here(self, host: Host) -> bool:
         return self.route == "here" or (self.route == "login" and host.local)
 

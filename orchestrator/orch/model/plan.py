@@ -59,9 +59,7 @@ class Plan:
         return self.launch.spec.hosts.get(host.name) or HostSettings.model_construct()
 
     def python(self, host: Host) -> str:
-        """Empty for the one that a container has on its PATH."""
-        spec = self.launch.spec
-        return self.settings(host).python or spec.python or ("" if spec.container_of(host.name) else self.launch.python)
+        return self.launch.python_of(host)
 
     def prepare(self, placement: Placement) -> Prepare:
         launch, spec, options = self.launch, self.launch.spec, self.launch.options

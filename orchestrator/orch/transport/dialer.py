@@ -11,6 +11,7 @@ from .bootstrap import boot
 from .channel import Channel, Greet, Purpose
 from .dialled import Switchboard
 from .errors import DialError
+from .firstline import candidates
 from .headstart import HeadStart
 from .shell import SCRIPT
 from .ssh import SshDialer
@@ -41,7 +42,7 @@ class Dialer:
         self._ssh.processes_only = True
 
     async def __call__(self, host: Host, python: str, purpose: Purpose | None) -> Channel:
-        pythons = ("python3", python, "python")
+        pythons = candidates(python)
         if self._launch.spec.container_of(host.name):
             from .container import Entrance
 

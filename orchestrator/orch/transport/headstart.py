@@ -18,6 +18,7 @@ from orch.model.hosts import Host
 
 from . import openssh, sshconfig, sshflags
 from .errors import DialError
+from .firstline import candidates, first_line
 
 if TYPE_CHECKING:
     from orch.model.launch import Launch
@@ -30,17 +31,31 @@ _AHEAD = 16
 _EARLY_WAIT = 0.1  # for `ssh -G`, which has the cores meanwhile
 
 
+class Login:
+    def __init__(self, child: subprocess.Popen[bytes]) -> None:
+        self.child = child
+        self.began = time.monotonic()
+        self.has_first_line = False
+
+    def give_first_line(self, python: str) -> None:
+        """It is shorter than a pipe's buffer, so this never waits."""
+        assert self.child.stdin
+        with suppress(BrokenPipeError):  # the login has failed, which its channel will report
+            self.child.stdin.write(first_line(*candidates(python)))
+        self.has_first_line = True
+
+
 class HeadStart:
     def __init__(self) -> None:
         self._running: dict[Words, subprocess.Popen[bytes]] = {}
         self._answers: dict[Words, str] = {}
-        self._logins: dict[Words, subprocess.Popen[bytes]] = {}
+        self._logins: dict[Words, Login] = {}
 
     def query(self, hosts: Sequence[Host], ssh: "Ssh | None" = None) -> None:
         with suppress(DialError):  # the login meets the same error, and reports it for its host
             asked = [_words(host, ssh) for host in hosts[:_AHEAD] if not host.local]
             for words in (DEFAULTS, *asked) if asked else ():
-                if words not in self._running:
+                if words not in self._running and words not in self._answers:
                     self._start(words)
 
     def log_in_early(self, hosts: Sequence[Host]) -> None:
@@ -57,9 +72,12 @@ class HeadStart:
         ssh, hosts = launch.spec.ssh, launch.active if launch.route == "login" else ()
         self.query(hosts, ssh)
         few = len(launch.hosts) <= FEW and ssh.transport == "auto"
-        wanted = {self._log_in(host, ssh, launch.lease) for host in hosts if few}
-        for argv in self._logins.keys() - wanted:
-            _kill(self._logins.pop(argv))
+        wanted = {self._log_in(host, ssh, launch.lease): host for host in hosts if few}
+        for argv, login in list(self._logins.items()):
+            if argv not in wanted:
+                _kill(self._logins.pop(argv).child)
+            elif not launch.spec.container_of(wanted[argv].name):
+                login.give_first_line(launch.python_of(wanted[argv]))
 
     def _log_in(self, host: Host, ssh: "Ssh | None", lease: float) -> Words:
         """If its settings are plain, and known by now. Returns the command, or nothing."""
@@ -71,12 +89,17 @@ class HeadStart:
                     hop = openssh.Hop(sshflags.split_flags(sshflags.arguments(host, ssh)), host.name, target, None)
                     argv = tuple(openssh.command(hop, lease, shared=False, quick_algorithms=True))
                     if argv not in self._logins:
-                        self._logins[argv] = spawn(argv, os.environ | openssh.NO_PROMPT)
+                        self._logins[argv] = Login(spawn(argv, os.environ | openssh.NO_PROMPT))
                     return argv
         return ()
 
-    def take_login(self, argv: Sequence[str]) -> subprocess.Popen[bytes] | None:
-        return self._logins.pop(tuple(argv), None)
+    def take_login(self, argv: Sequence[str]) -> Login | None:
+        """The node gives up on one that has waited long, as it may behind a large snapshot."""
+        login = self._logins.pop(tuple(argv), None)
+        if login and time.monotonic() - login.began > timeouts.BOOT_WAIT / 2:
+            _kill(login.child)
+            return None
+        return login
 
     def answer(self, words: Words) -> str:
         if words in self._answers:
@@ -99,7 +122,7 @@ class HeadStart:
         for words in list(self._running):
             self.abandon(words)
         while self._logins:
-            _kill(self._logins.popitem()[1])
+            _kill(self._logins.popitem()[1].child)
 
     def _is_answered(self, words: Words) -> bool:
         return words in self._answers or (words in self._running and self._running[words].poll() == 0)

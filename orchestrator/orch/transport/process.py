@@ -13,7 +13,7 @@ from orch.concurrency.spool import call_on, start_thread
 
 from .channel import Channel
 from .errors import DialError
-from .headstart import spawn
+from .headstart import Login, spawn
 
 _DEFAULT_PIPE, _READ = 64 << 10, 256 << 10
 
@@ -123,9 +123,10 @@ class ProcessChannel(Channel):
 
 
 async def start(
-    argv: Sequence[str], env: Mapping[str, str] | None = None, running: subprocess.Popen[bytes] | None = None
+    argv: Sequence[str], env: Mapping[str, str] | None = None, running: Login | None = None
 ) -> ProcessChannel:
     """`running` is that very command, if it has had a head start."""
     channel = ProcessChannel()
-    await channel.start(argv[0], lambda: running or spawn(argv, env))
+    channel.has_first_line = bool(running and running.has_first_line)
+    await channel.start(argv[0], lambda: running.child if running else spawn(argv, env))
     return channel
