@@ -68,3 +68,19 @@ def tool():
         )
 
     return find
+
+
+@pytest.fixture
+def page(site, tool):
+    """A script error in any tab fails the test, and so does a request to another machine."""
+    from playwright.sync_api import expect, sync_playwright
+
+    from lab.browser import open_page
+
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        page, errors = open_page(playwright, site, tool("chromium")), []
+        page.context.on("weberror", lambda error: errors.append(error.error))
+        page.context.on("request", lambda sent: sent.url.startswith("http://127.0.0.1") or errors.append(sent.url))
+        yield page
+        assert errors == []

@@ -12,7 +12,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .lines import Place, Reader, plain
+from . import pages
+from .lines import Line, Place, Reader, plain
 from .logs import NOBODY, Entry, Index, part_of
 
 _SLICE = 1.0
@@ -59,17 +60,21 @@ def search(question: Question) -> Answer:
     for block in _blocks(index, question.start.offset):
         ranks = _ranks_that_may_match(index, block, question.ranks, wanted)
         for line in Reader(index).lines([entry for entry in block if entry.rank in ranks]):
-            if line.place < question.start or wanted not in plain(line.raw).lower():
-                continue
-            shown = plain(line.drawn or b"")
-            if (column := shown.lower().find(wanted)) < 0:
-                continue
-            if len(hits) == question.most:
-                return Answer(hits, line.place, index.share(line.place.offset))
-            hits.append(Hit(line.place, line.source[0], _excerpt(shown, column)))
+            if line.place >= question.start and (hit := _hit(line, wanted)):
+                if len(hits) == question.most:
+                    return Answer(hits, line.place, index.share(line.place.offset))
+                hits.append(hit)
         if time.monotonic() > deadline:
             return Answer(hits, Place(block[-1].offset + 1), index.share(block[-1].offset))
-    return Answer(hits, None, 1.0)
+    # Progress bars that are still being drawn come last. They have no lasting place to go on from, so all are given.
+    bars = pages.backward(index, question.ranks, Place(index.end), 1).unfinished
+    return Answer(hits + [hit for bar in bars if (hit := _hit(bar, wanted))], None, 1.0)
+
+
+def _hit(line: Line, wanted: str) -> Hit | None:
+    shown = plain(line.drawn or b"") if wanted in plain(line.raw).lower() else ""
+    column = shown.lower().find(wanted)
+    return Hit(line.place, line.source[0], _excerpt(shown, column)) if column >= 0 else None
 
 
 def _blocks(index: Index, offset: int) -> Iterator[list[Entry]]:

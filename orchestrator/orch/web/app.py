@@ -54,6 +54,12 @@ async def _invalid(request: Request, error: Exception) -> Response:
 
 
 def create(jobs: Jobs, tokens: Tokens, names: Collection[str] = (), watchers: Watchers | None = None) -> Access:
+    app = api(jobs)
+    return Access(watchers.middleware(app) if watchers else app, tokens, names)
+
+
+def api(jobs: Jobs) -> FastAPI:
+    """With no check of tokens."""
     app = FastAPI(title="orch", version=__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     guarded: dict[str, Any] = {
         "dependencies": [Depends(HTTPBearer(auto_error=False))],  # for OpenAPI; Access does the checking
@@ -85,7 +91,7 @@ def create(jobs: Jobs, tokens: Tokens, names: Collection[str] = (), watchers: Wa
         collector = JobMetrics(jobs, await jobs.counts(), await jobs.nodes())
         return Response(generate_latest(collector), media_type=_METRICS)
 
-    return Access(watchers.middleware(app) if watchers else app, tokens, names)
+    return app
 
 
 class Server(uvicorn.Server):

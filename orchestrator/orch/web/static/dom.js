@@ -1,69 +1,66 @@
 // Building elements. Strings only ever become text nodes, so a log line or a job name cannot become markup.
 
-export function el(tag, attributes = {}, ...children) {
-  const svg = ["svg", "polyline", "polygon"].includes(tag);
-  const node = svg ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+/** @typedef {Record<string, string | number | boolean | null | undefined | ((event: never) => unknown)>} Attributes */
+
+/** @template {Element} T  @param {T} node  @param {Attributes} attributes  @param {Child} children */
+function build(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
-    else if (value !== false && value != null) node.setAttribute(name, value);
+    if (typeof value === "function") node.addEventListener(name.slice(2), /** @type {EventListener} */ (value));
+    else if (value || value === 0 || value === "") node.setAttribute(name, `${value}`);
   }
   return fill(node, children);
 }
 
+/** @template {keyof HTMLElementTagNameMap} T  @param {T} tag  @param {Attributes} attributes  @param {Child[]} children */
+export const el = (tag, attributes = {}, ...children) => build(document.createElement(tag), attributes, children);
+
+/** @param {string} tag  @param {Attributes} attributes  @param {Child[]} children */
+export const svg = (tag, attributes, ...children) =>
+  build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+/** @param {Child} child  @returns {(Node | string)[]} */
+function flatten(child) {
+  if (Array.isArray(child)) return child.flatMap(flatten);
+  return typeof child === "number" ? [`${child}`] : child ? [child] : [];
+}
+
+/** @template {Element} T  @param {T} node  @param {Child[]} children */
 export function fill(node, ...children) {
-  node.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
+  node.replaceChildren(...flatten(children));
   return node;
 }
 
-// Redraws only when `data` has changed, and gives the focus back, so that polling never disturbs a reader.
-export function redraw(node, data, build) {
+/** @type {WeakMap<Element, string>} */
+const drawn = new WeakMap();
+
+/**
+ * Only when `data` has changed, and with the focus given back, so that polling never disturbs a reader.
+ * @param {Element} node  @param {unknown} data  @param {() => Child} draw
+ */
+export function redraw(node, data, draw) {
   const key = JSON.stringify(data);
-  if (node.drawn === key) return;
-  node.drawn = key;
-  const focused = node.contains(document.activeElement) && document.activeElement.id;
-  fill(node, build());
+  if (drawn.get(node) === key) return;
+  drawn.set(node, key);
+  const focused = node.contains(document.activeElement) && document.activeElement?.id;
+  fill(node, draw());
   if (focused) document.getElementById(focused)?.focus({ preventScroll: true });
 }
 
+/** @param {string} id */
+export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+/** @param {string} kind */
+export const box = (kind) => el("div", { class: kind });
+/** @param {string} state */
 export const badge = (state, text = state) => el("span", { class: `badge ${state}` }, text);
+/** @param {string} title  @param {Child[]} extras */
 export const heading = (title, ...extras) => el("div", { class: "row" }, el("h2", { class: "grow" }, title), extras);
-export const faint = (text) => el("p", { class: "faint" }, text);
-export const plural = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
-export const isActive = (job) => ["queued", "starting", "running", "stopping"].includes(job.state);
+/** @param {Child[]} text */
+export const faint = (...text) => el("p", { class: "faint" }, text);
 
-export function span(seconds) {
-  const whole = Math.max(0, Math.round(seconds));
-  if (whole < 120) return `${whole} s`;
-  if (whole < 7200) return `${Math.round(whole / 60)} min`;
-  return whole < 172800 ? `${(whole / 3600).toFixed(1)} h` : `${(whole / 86400).toFixed(1)} days`;
-}
-
-export function took(job) {
-  return job.started && job.state !== "unknown" ? span((job.ended ?? Date.now() / 1000) - job.started) : "";
-}
-
-export function fold(numbers) {
-  const runs = [];
-  for (const number of numbers) {
-    if (runs.at(-1)?.[1] === number - 1) runs.at(-1)[1] = number;
-    else runs.push([number, number]);
-  }
-  return runs.map(([first, last]) => (first === last ? first : `${first}-${last}`)).join(",");
-}
-
-// Resolves to what was typed, or to null if the dialog was closed.
-export function ask({ title, text, action, token }) {
-  const part = (name) => document.getElementById(`ask${name}`);
-  if (part("").open) return Promise.resolve(null);
-  part("-title").textContent = title;
-  part("-text").textContent = text;
-  part("-yes").textContent = action;
-  part("-field").hidden = !token;
-  part("-token").value = part("").returnValue = "";
-  part("").showModal();
-  return new Promise((resolve) => {
-    const done = () => resolve(part("").returnValue === "yes" ? part("-token").value.trim() : null);
-    part("").addEventListener("close", done, { once: true });
-  });
+/** Each column is a title and the class of its cells. @param {string[][]} columns  @param {Child[][]} rows */
+export function table(columns, rows) {
+  const titles = columns.map(([title, kind]) => el("th", { scope: "col", class: kind }, title));
+  const cells = rows.map((row) => row.map((content, index) => el("td", { class: columns[index][1] }, content)));
+  const body = cells.map((row) => el("tr", {}, row));
+  return el("table", {}, el("thead", {}, el("tr", {}, titles)), el("tbody", {}, body));
 }

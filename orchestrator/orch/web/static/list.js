@@ -1,64 +1,96 @@
-// The job list, and the nodes that the server knows.
+// The job list and its filters.
 
-import { get, poll } from "./api.js";
-import { badge, el, faint, fill, heading, plural, redraw, span, took } from "./dom.js";
+import { choose, chosen, jobLink, keepListLink } from "./address.js";
+import { get } from "./api.js";
+import { badge, box, el, faint, fill, redraw, table } from "./dom.js";
+import { date, now, plural, when } from "./format.js";
+import { poll } from "./poll.js";
+import { condition, took, waitsFor } from "./state.js";
 
 const PAGE = 50;
-const STATES = ["running", "queued", "failed", "succeeded", "cancelled", "unknown"];
+const STATES = ["running", "queued", "starting", "stopping", "failed", "succeeded", "cancelled", "unknown"];
+const COLUMNS = [
+  ["State"],
+  ["Name", "name"],
+  ["Id", "extra"],
+  ["Ranks", "extra"],
+  ["Hosts", "extra hosts"],
+  ["Submitted", "extra"],
+  ["Took"],
+  ["Why", "extra long faint"],
+];
 
-function table(columns, rows) {
-  const head = el("thead", {}, el("tr", {}, columns.map((name) => el("th", { scope: "col" }, name))));
-  return el("table", {}, head, el("tbody", {}, rows));
+/** @param {JobSummary} job  @returns {Child} */
+function why(job) {
+  if (job.state === "queued") return waitsFor(job);
+  if (job.stalled_since && condition(job) === "stalled") return `No progress since ${when(job.stalled_since)}`;
+  return job.cause && el("span", { title: job.cause.message }, job.cause.message);
 }
 
-function jobRow(job) {
-  const cell = (text, attributes = {}) => el("td", attributes, text);
-  return el(
-    "tr",
-    {},
-    cell(el("a", { id: `job-${job.id}`, href: `#job=${job.id}` }, job.name), { class: "name" }),
-    cell(badge(job.state)),
-    cell(el("code", { class: "faint" }, job.id)),
-    cell(job.world_size),
-    cell(job.hosts, { class: "name" }),
-    cell(`${span(Date.now() / 1000 - job.created)} ago`),
-    cell(took(job)),
-    cell(job.cause?.message, { class: "long faint", title: job.cause?.message }),
-  );
+/** @param {JobSummary} job  @returns {Child[]} */
+function row(job) {
+  const command = job.command && el("code", { class: "faint", title: job.command }, job.command);
+  const name = [el("a", { id: `job-${job.id}`, href: jobLink(job.id) }, job.name), command];
+  const id = el("code", { class: "faint" }, job.id);
+  return [badge(condition(job)), name, id, job.world_size, job.hosts, date(job.created), took(job), why(job)];
 }
 
-function nodeRow(node) {
-  const used = node.slots ? `${node.used} of ${node.slots}` : node.used;
-  const cells = [node.host, badge(node.health), used].map((content) => el("td", {}, content));
-  return el("tr", {}, cells, el("td", { class: "long faint" }, node.reason));
+/** The start of a day in the reader's time zone. @param {string | undefined} day */
+function midnight(day, daysLater = 0) {
+  const start = new Date(`${day}T00:00`);
+  return start.setDate(start.getDate() + daysLater) / 1000 || null;
 }
 
+/** @param {HTMLElement} view  @param {AbortSignal} signal */
 export function showList(view, signal) {
-  let offset = 0;
-  const turn = (by) => () => {
-    offset = by ? offset + by : 0;
-    refresh();
-  };
   const options = [el("option", { value: "" }, "All states"), STATES.map((name) => el("option", {}, name))];
-  const state = el("select", { "aria-label": "State", onchange: turn(0) }, options);
-  const [newer, older] = [el("button", { onclick: turn(-PAGE) }, "Newer"), el("button", { onclick: turn(PAGE) }, "Older")];
-  const [total, jobs, nodes] = [el("span", { class: "faint grow" }), el("div", { class: "wide" }), el("div", { class: "scroll" })];
-  const nodeCard = el("section", { hidden: true }, heading("Nodes"), nodes);
-  fill(view, el("div", { class: "row" }, el("h1", {}, "Jobs"), total, state, newer, older), el("section", {}, jobs), nodeCard);
+  const filters = {
+    text: el("input", {
+      type: "search",
+      id: "search",
+      placeholder: "Name, command or id",
+      "aria-label": "Search jobs",
+    }),
+    state: el("select", { "aria-label": "State" }, options),
+    from: el("input", { type: "date" }),
+    to: el("input", { type: "date" }),
+  };
+  for (const [name, input] of Object.entries(filters)) {
+    input.value = chosen()[name] ?? "";
+    input.addEventListener("input", () => change({ [name]: input.value, offset: null }));
+  }
+  const offset = () => Math.max(Number.parseInt(chosen().offset, 10) || 0, 0);
+  const newer = el("button", { onclick: () => change({ offset: Math.max(offset() - PAGE, 0) || null }) }, "Newer");
+  const older = el("button", { onclick: () => change({ offset: offset() + PAGE }) }, "Older");
+  const [total, jobs] = [el("span", { class: "faint grow" }), box("wide")];
+  const dates = [el("label", {}, "From ", filters.from), el("label", {}, "To ", filters.to)];
+  const controls = [filters.text, filters.state, dates, newer, older];
+  fill(view, el("div", { class: "row" }, el("h1", {}, "Jobs"), total, controls), el("section", {}, jobs));
+
+  /** @param {Query} changes */
+  function change(changes) {
+    choose(changes);
+    refresh().catch(() => null); // the next poll reports it
+  }
 
   async function refresh() {
-    const filter = state.value && `&state=${state.value}`;
-    const [page, pool] = await Promise.all([get(`/jobs?offset=${offset}&limit=${PAGE}${filter}`, signal), get("/nodes", signal)]);
+    keepListLink();
+    const asked = location.hash;
+    const { text, state, from, to } = filters;
+    const query = { text: text.value, state: state.value, since: midnight(from.value), until: midnight(to.value, 1) };
+    /** @type {JobPage} */
+    const page = await get("/jobs", signal, { ...query, offset: offset(), limit: PAGE });
+    if (asked !== location.hash) return true;
     total.textContent = plural(page.total, "job");
-    newer.disabled = offset === 0;
+    newer.disabled = offset() === 0;
     older.disabled = page.next === null;
-    redraw(jobs, [page, Math.floor(Date.now() / 5000)], () =>
-      page.jobs.length
-        ? table(["Name", "State", "Id", "Ranks", "Hosts", "Submitted", "Took", "Cause"], page.jobs.map(jobRow))
-        : faint("No jobs here. Start one with `orch submit hostfile job.yaml --detach`."),
+    const none = Object.values(query).some(Boolean)
+      ? "No job matches."
+      : "No jobs here. Start one with `orch submit hostfile job.yaml --detach`.";
+    redraw(jobs, [page, none, Math.floor(now() / 5)], () =>
+      page.jobs.length ? table(COLUMNS, page.jobs.map(row)) : faint(none),
     );
-    nodeCard.hidden = !pool.nodes.length;
-    redraw(nodes, pool, () => table(["Host", "Health", "Slots in use", "Reason"], pool.nodes.map(nodeRow)));
+    return true;
   }
   poll(signal, 1500, refresh);
 }

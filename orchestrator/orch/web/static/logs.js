@@ -1,89 +1,196 @@
-// The log panel. It keeps a bounded tail, so it can stay open all night.
+// The log panel. One loop does all of its loading, so pages cannot overtake each other.
 
-import { call, poll } from "./api.js";
-import { el, fill, heading, isActive, plural, redraw } from "./dom.js";
+import { choose, chosen } from "./address.js";
+import { explain, get, Refusal } from "./api.js";
+import { el, heading, redraw } from "./dom.js";
+import { logSearch } from "./logsearch.js";
+import { LogView } from "./logview.js";
+import { LogWindow, MOST } from "./logwindow.js";
+import { sleep } from "./poll.js";
+import { isOver } from "./state.js";
 
-const TAIL = 500_000;
-const KEPT = 20_000;
-const SHOWN = 1000;
-const WIDTH = 4000;
+const PAUSE = 700;
+const MOST_BEHIND = 5; // pages, after which a follower goes straight to the end; the rest is there by scrolling up
 
-// What a terminal would show: no colour codes, and only the last state of a progress bar.
-const tidy = (line) => line.slice(-4 * WIDTH).replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "").replace(/\r+$/, "").split("\r").at(-1).slice(0, WIDTH);
+/** @typedef {{start?: string, share?: number}} Where  Neither for the end. */
 
-function drawLine(line, wanted) {
-  const who = line.match(/^\[rank \d+ \S+\] /)?.[0] ?? "";
-  const text = line.slice(who.length);
-  const at = wanted ? text.toLowerCase().indexOf(wanted) : -1;
-  const end = at + wanted.length;
-  const parts = at < 0 ? text || " " : [text.slice(0, at), el("mark", {}, text.slice(at, end)), text.slice(end)];
-  return el("div", {}, who && el("span", { class: "who" }, who), parts);
-}
+/** @param {string} path  @param {AbortSignal} signal  @param {(attempt: number | null) => void} pickAttempt */
+export function logPanel(path, signal, pickAttempt) {
+  /** @type {Job} */
+  let job;
+  /** @type {LogWindow | null} */
+  let lines = null;
+  /** @type {Where | null} */
+  let destination = {};
+  let attempt = 0;
+  let following = true; // the reader is at the end, and stays there as lines arrive
+  let behind = 0; // pages in a row that did not reach the end
+  let named = true; // lines show their rank
+  let complete = false; // the attempt had ended before the latest page was asked for
+  let problem = "";
+  let askedForNewer = 0;
+  let wake = () => {};
+  /** @type {((value: void) => void)[]} */
+  const waiting = [];
 
-export function logPanel(path, signal) {
-  let job = null;
-  let reading = null;
-  const rank = el("input", { type: "number", min: 0, placeholder: "all", id: "log-rank", oninput: restart });
-  const attempt = el("select", { "aria-label": "Attempt", hidden: true, onchange: restart });
-  const search = el("input", { type: "search", id: "search", placeholder: "Search  ( / )", "aria-label": "Search", oninput: () => draw(true) });
-  const tally = el("span", { class: "faint" });
-  const log = el("pre", { id: "log", tabindex: 0, "aria-label": "Log" });
-  let lines = [];
-  let stale = false;
+  const view = new LogView();
+  const ranks = el("input", {
+    id: "log-rank",
+    placeholder: "all",
+    size: 7,
+    value: chosen().ranks,
+    title: "As in 0,8-11",
+  });
+  const attempts = el("select", { "aria-label": "Attempt", hidden: true });
+  const slider = el("input", { type: "range", max: 1000, "aria-label": "Place in the log", class: "grow" });
+  const trouble = el("p", { class: "notice", role: "status", id: "log-problem" });
+  const scope = () => ({ attempt, ranks: ranks.value.trim() });
+  const search = logSearch(
+    (query, own) => get(`${path}/search`, AbortSignal.any([signal, own]), { ...scope(), ...query }),
+    (place) => go({ start: place }),
+    (text) => {
+      if (!signal.aborted) choose({ find: text });
+      draw();
+    },
+  );
+  search.input.value = chosen().find ?? "";
 
-  // While somebody has scrolled up or selected text, the lines stay where they are.
-  function draw(force) {
-    const reader = log.scrollTop + log.clientHeight < log.scrollHeight - 30 || (log.contains(getSelection().anchorNode) && !getSelection().isCollapsed);
-    stale = reader && !force;
-    if (stale) return void (tally.textContent = "paused; scroll to the end for more");
-    const wanted = search.value.toLowerCase();
-    const all = lines.at(-1) ? lines : lines.slice(0, -1);
-    const found = wanted ? all.filter((line) => line.toLowerCase().includes(wanted)) : all;
-    tally.textContent = wanted ? `${found.length} of the last ${plural(all.length, "line")}` : "";
-    fill(log, found.length ? found.slice(-SHOWN).map((line) => drawLine(tidy(line), wanted)) : wanted ? "No line matches." : "No output yet.");
-    log.scrollTop = log.scrollHeight;
+  /** @param {Where} where */
+  function go(where) {
+    destination = where;
+    wake();
   }
 
-  function restart() {
-    reading?.abort();
-    reading = new AbortController();
-    const either = AbortSignal.any([signal, reading.signal]);
-    const query = new URLSearchParams({ tail: TAIL, limit: 2 * TAIL, attempt: attempt.value || 1 });
-    if (rank.value && rank.checkValidity()) query.set("rank", rank.value);
-    lines = [""];
-    draw(true);
-    poll(either, 700, async () => {
-      const over = !isActive(job);
-      const response = await call(`${path}/logs?${query}`, { signal: either });
-      const text = await response.text();
-      query.set("offset", response.headers.get("X-Next-Offset"));
-      if (text.length > 1.5 * TAIL) query.set("tail", TAIL); // a flood: skip to its end
-      else query.delete("tail");
-      if (text) {
-        const unfinished = lines.pop().slice(-4 * WIDTH);
-        lines = lines.concat((unfinished + text).split("\n")).slice(-KEPT);
+  function reopen() {
+    choose({ ranks: ranks.value.trim() });
+    search.restart();
+    go({});
+  }
+
+  async function download() {
+    try {
+      el("a", { href: (await get(`${path}/download`, signal, scope())).path, download: "" }).click();
+    } catch (error) {
+      trouble.textContent = explain(error);
+    }
+  }
+
+  function draw() {
+    trouble.textContent = problem;
+    if (!lines) return;
+    const bars = lines.last ? [...lines.unfinished.values()].sort((a, b) => Number(a.rank) - Number(b.rank)) : [];
+    const rows = [...lines.rows, ...bars];
+    const empty = lines.first && lines.last && !rows.length && (complete ? "There was no output." : "No output yet.");
+    const above = empty || (lines.first ? "" : `Earlier lines${problem ? " could not be loaded" : "…"}`);
+    const below = lines.last ? "" : `Later lines${problem ? " could not be loaded" : "…"}`;
+    view.draw(rows, { above, below, named, wanted: search.input.value, target: lines.target });
+    if (following) view.scrollToEnd();
+    if (!slider.matches(":active")) slider.value = `${following ? 1000 : lines.share * 1000}`;
+  }
+
+  /** @param {Where} where */
+  async function open(where) {
+    const fixed = scope();
+    const opened = await LogWindow.open((query) => get(`${path}/lines`, signal, { ...fixed, ...query }), where);
+    if (destination !== where) return;
+    [lines, destination, behind, complete, problem] = [opened, null, 0, false, ""];
+    named = !/^\d+$/.test(fixed.ranks);
+    following = where.start === undefined && where.share === undefined;
+    if (where.start && !opened.first) await opened.older().catch(() => null); // the lines that lead up to a hit
+    draw();
+    if (!following) view.scrollToTarget();
+  }
+
+  function noticeScrolling() {
+    if (lines) following = view.atBottom && !view.hasSelection && (following || lines.last);
+  }
+
+  /** Loads one page, if one is wanted. Returns whether another may be wanted at once. */
+  async function step() {
+    if (destination) return open(destination).then(() => true);
+    if (!lines) return false;
+    noticeScrolling();
+    const settled = isOver(job) || attempt < job.attempts - 1;
+    const wantsNewer = !(complete && lines.last) && (view.nearBottom || (lines.last && lines.rows.length < MOST));
+    const wantsOlder = view.nearTop && !lines.first;
+    // A window that is short at both ends takes turns, or a long run of progress bars would hold up the new lines.
+    const older = wantsOlder && !(wantsNewer && Date.now() - askedForNewer > PAUSE);
+    if (!older && !wantsNewer) return false;
+    await (older ? lines.older() : lines.newer());
+    noticeScrolling();
+    if (older && !following) lines.trimEnd();
+    if (!older) {
+      [askedForNewer, complete, behind] = [Date.now(), settled, following && !lines.last ? behind + 1 : 0];
+      if (view.nearBottom) lines.trimStart();
+    }
+    if (behind >= MOST_BEHIND) destination ??= {};
+    problem = "";
+    draw();
+    return older || wantsOlder || !lines.last;
+  }
+
+  async function run() {
+    while (!signal.aborted) {
+      const woken = new Promise((resolve) => (wake = () => resolve(null)));
+      const told = waiting.splice(0);
+      let again = false;
+      try {
+        again = await step();
+      } catch (error) {
+        problem = explain(error);
+        if (error instanceof Refusal && error.status < 500) destination = null;
         draw();
       }
-      return Boolean(text) || !over;
-    });
+      if (again && (destination || !complete || !lines?.last) && following) waiting.push(...told);
+      else for (const resolve of told) resolve();
+      if (!again) await (problem ? sleep(PAUSE) : Promise.race([woken, sleep(PAUSE)]));
+    }
   }
 
-  log.addEventListener("scroll", () => stale && draw());
+  ranks.addEventListener("input", reopen);
+  attempts.addEventListener("change", () => pickAttempt(Number(attempts.value) || null));
+  slider.addEventListener("change", () =>
+    go(slider.value === slider.max ? {} : { share: slider.valueAsNumber / 1000 }),
+  );
+  view.element.addEventListener("scroll", () => (view.nearTop || (view.nearBottom && !following)) && wake());
+  const start = el("button", { onclick: () => go({ share: 0 }) }, "Start");
+  const end = el("button", { onclick: () => go({}) }, "End");
+  const title = heading("Logs", attempts, el("label", {}, "Ranks ", ranks), search.input);
+  const travel = el("div", { class: "row" }, start, slider, end, el("button", { onclick: download }, "Download"));
+
   return {
-    element: el("section", {}, heading("Logs", tally, attempt, el("label", {}, "Rank ", rank), search), log),
-    pick(number) {
-      rank.value = number;
-      restart();
-      log.scrollIntoView({ block: "nearest" });
+    element: el("section", {}, title, search.results, trouble, view.element, travel),
+    isBeingRead: () => Boolean(search.input.value) || !(view.atBottom && following),
+    /** Resolves when the lines that are stored by now have been loaded, as far as the reader is near them. */
+    caughtUp() {
+      return new Promise((resolve) => {
+        waiting.push(resolve);
+        wake();
+      });
     },
-    update(report) {
-      const before = job;
+    /** @param {number} rank */
+    pick(rank) {
+      ranks.value = `${rank}`;
+      reopen();
+      view.element.scrollIntoView({ block: "nearest" });
+    },
+    /** @param {Job} report  @param {number} shown */
+    update(report, shown) {
+      const first = !job;
       job = report;
-      rank.max = job.world_size - 1;
-      attempt.hidden = job.attempts < 2;
-      const options = () => Array.from({ length: job.attempts }, (_, i) => el("option", { value: i + 1, selected: i + 1 === job.attempts }, `Attempt ${i + 1}`));
-      redraw(attempt, job.attempts, options);
-      if (before?.attempts !== job.attempts || (before.state === "unknown" && isActive(job))) restart();
+      const options = () =>
+        Array.from({ length: job.attempts }, (_, index) => el("option", { value: index + 1 }, `Attempt ${index + 1}`));
+      redraw(attempts, job.attempts, () => [
+        el("option", { value: "" }, `Latest attempt (${job.attempts})`),
+        options(),
+      ]);
+      attempts.hidden = job.attempts < 2;
+      attempts.value = Number(chosen().attempt) === shown ? `${shown}` : "";
+      if (shown !== attempt) {
+        attempt = shown;
+        reopen();
+      }
+      if (first) run();
     },
   };
 }

@@ -1,0 +1,37 @@
+// Numbers and times in words.
+
+/** @param {number} number  @param {string} noun */
+export const plural = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+/** @param {number} seconds */
+export const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
+/** Swedish dates are written as in ISO 8601. @param {number} seconds */
+export const date = (seconds) =>
+  new Date(seconds * 1000).toLocaleString("sv", { dateStyle: "short", timeStyle: "short" });
+/** With the date, unless that is today's. @param {number} seconds */
+export const when = (seconds) =>
+  date(seconds).slice(0, 10) === date(now()).slice(0, 10) ? clock(seconds) : date(seconds);
+export const now = () => Date.now() / 1000;
+
+/** @param {number} seconds */
+export function span(seconds) {
+  const whole = Math.max(0, Math.round(seconds));
+  if (seconds > 0 && seconds < 10) return `${seconds.toFixed(1)} s`;
+  if (whole < 120) return `${whole} s`;
+  if (whole < 7200) return `${Math.round(whole / 60)} min`;
+  return whole < 172800 ? `${(whole / 3600).toFixed(1)} h` : `${(whole / 86400).toFixed(1)} days`;
+}
+
+/** As in 0,2-5. @param {number[]} numbers */
+export function fold(numbers) {
+  /** @type {number[][]} */
+  const runs = [];
+  for (const number of numbers) {
+    const last = runs.at(-1);
+    if (last?.[1] === number - 1) last[1] = number;
+    else runs.push([number, number]);
+  }
+  return runs.map(([first, last]) => (first === last ? first : `${first}-${last}`)).join(",");
+}
+
+/** @param {number[]} ranks */
+export const nameRanks = (ranks) => `${ranks.length > 1 ? "Ranks" : "Rank"} ${fold(ranks)}`;

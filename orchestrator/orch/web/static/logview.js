@@ -1,0 +1,107 @@
+// Drawing lines into a scrolling box. A line that stays keeps its element, its selection and its place on the screen.
+
+import { el } from "./dom.js";
+
+const NEAR = 600; // pixels from an end, at which more lines are wanted
+
+/** @param {number | string} colour */
+const css = (colour) => (typeof colour === "number" ? `var(--ansi-${colour % 8})` : colour);
+
+/** @param {{rank: number | null, host: string}} line */
+export const who = ({ rank, host }) => rank !== null && el("span", { class: "who" }, `[rank ${rank} ${host}] `);
+
+/** The stretches of `text` that match, as starts and ends. @param {string} text  @param {string} wanted */
+function matches(text, wanted) {
+  const pattern = new RegExp(wanted.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&"), "giu");
+  return wanted ? [...text.matchAll(pattern)].map(({ index, 0: found }) => [index, index + found.length]) : [];
+}
+
+/** A match may run across colours. @param {Span[]} spans  @param {string} wanted  @returns {Child} */
+export function drawSpans(spans, wanted) {
+  const found = matches(spans.map((span) => span.text).join(""), wanted);
+  let offset = 0;
+  return spans.map(({ text, colour, background, emphasis }) => {
+    const cuts = [0, ...found.flat().map((position) => Math.max(position - offset, 0)), text.length];
+    offset += text.length;
+    const pieces = cuts.slice(1).map((end, index) => text.slice(cuts[index], end));
+    const parts = pieces.map((piece, index) => (piece && index % 2 ? el("mark", {}, piece) : piece));
+    if (colour === undefined && background === undefined && !emphasis) return parts;
+    const span = el("span", { class: emphasis?.join(" ") }, parts);
+    if (colour !== undefined) span.style.color = css(colour);
+    if (background !== undefined)
+      span.style.backgroundColor = `color-mix(in srgb, ${css(background)} 35%, transparent)`;
+    return span;
+  });
+}
+
+export class LogView {
+  #top = el("p", { class: "edge" });
+  #bottom = el("p", { class: "edge" });
+  element = el("pre", { id: "log", tabindex: 0, "aria-label": "Log" }, this.#top, this.#bottom);
+  /** @type {Map<Row, HTMLElement>} */
+  #drawn = new Map();
+  #wanted = "";
+
+  get #below() {
+    return this.element.scrollHeight - this.element.scrollTop - this.element.clientHeight;
+  }
+  get nearTop() {
+    return this.element.scrollTop < NEAR;
+  }
+  get nearBottom() {
+    return this.#below < NEAR;
+  }
+  get atBottom() {
+    return this.#below < 10;
+  }
+  get hasSelection() {
+    const selection = getSelection();
+    return Boolean(selection && !selection.isCollapsed && this.element.contains(selection.anchorNode));
+  }
+
+  /**
+   * @param {Row[]} rows
+   * @param {{above: string, below: string, wanted: string, named: boolean, target: string}} how
+   */
+  draw(rows, { above, below, wanted, named, target }) {
+    const anchor = this.#firstVisible();
+    const reusable = wanted === this.#wanted ? this.#drawn : new Map();
+    const nodes = new Map(
+      rows.map((row) => [row, reusable.get(row) ?? line(row, wanted, named, row.place === target)]),
+    );
+    for (const [row, node] of this.#drawn) if (nodes.get(row) !== node) node.remove();
+    /** @type {Element} */
+    let previous = this.#top;
+    for (const node of nodes.values()) {
+      if (previous.nextSibling !== node) previous.after(node);
+      previous = node;
+    }
+    [this.#drawn, this.#wanted] = [nodes, wanted];
+    [this.#top.textContent, this.#bottom.textContent] = [above, below];
+    const stayed = anchor && nodes.get(anchor.row);
+    if (stayed) this.element.scrollTop = stayed.offsetTop - anchor.depth;
+  }
+
+  scrollToEnd() {
+    this.element.scrollTop = this.element.scrollHeight;
+  }
+
+  /** Puts the target in the middle, or else shows the first line. */
+  scrollToTarget() {
+    const target = /** @type {HTMLElement | null} */ (this.element.querySelector(".target"));
+    this.element.scrollTop = target ? target.offsetTop - this.element.clientHeight / 2 : 0;
+  }
+
+  #firstVisible() {
+    const top = this.element.scrollTop;
+    for (const [row, node] of this.#drawn) if (node.offsetTop >= top) return { row, depth: node.offsetTop - top };
+    return null;
+  }
+}
+
+/** @param {Row} row  @param {string} wanted  @param {boolean} named  @param {boolean} isTarget */
+function line(row, wanted, named, isTarget) {
+  const kinds = [isTarget && "target", row.rank === null && "gap"].filter(Boolean).join(" ");
+  const more = row.continues && el("span", { class: "who" }, " [the line goes on in this rank's next]");
+  return el("div", { class: kinds || null }, named && who(row), drawSpans(row.spans ?? [], wanted), more);
+}

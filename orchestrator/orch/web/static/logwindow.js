@@ -1,0 +1,104 @@
+// An unbroken stretch of one attempt's lines. It grows at one end and is trimmed at the other, so any log can be read.
+
+const PAGE = 1000;
+export const MOST = 5000;
+
+/** @param {Row} row */
+const sourceOf = (row) => `${row.rank}/${row.stream}`;
+
+/**
+ * Takes back the last lines of a source. Returns how many more there were to take.
+ * @param {Row[]} rows  @param {string} source  @param {number} count  @param {string} spared
+ */
+function erase(rows, source, count, spared) {
+  let left = count;
+  for (let index = rows.length - 1; index >= 0 && left > 0; index--) {
+    if (sourceOf(rows[index]) !== source) continue;
+    if (rows[index].place !== spared) rows.splice(index, 1);
+    left--;
+  }
+  return left;
+}
+
+export class LogWindow {
+  /** @type {Row[]} */
+  rows = [];
+  /** Progress bars, by source. @type {Map<string, Row>} */
+  unfinished = new Map();
+  /** Lines before the window that lines in it have drawn over, by source. @type {Map<string, number>} */
+  #overdrawn = new Map();
+
+  /**
+   * @param {(query: Query) => Promise<Rows>} load
+   * @param {Rows} page
+   * @param {string} target  the place of a line that is kept even if it was drawn over
+   */
+  constructor(load, page, target) {
+    this.load = load;
+    this.target = target;
+    this.start = page.start;
+    this.first = page.first;
+    this.end = page.end;
+    this.last = page.last;
+    this.share = page.share;
+    this.#append(page);
+  }
+
+  /** @param {(query: Query) => Promise<Rows>} fetchPage  @param {{start?: string, share?: number}} where  none for the end */
+  static async open(fetchPage, where) {
+    const load = (/** @type {Query} */ query) => fetchPage({ ...query, limit: PAGE });
+    return new LogWindow(load, await load(where), where.start ?? "");
+  }
+
+  async newer() {
+    const page = await this.load({ start: this.end });
+    ({ end: this.end, last: this.last, share: this.share } = page);
+    this.#append(page);
+  }
+
+  async older() {
+    const page = await this.load({ end: this.start });
+    ({ start: this.start, first: this.first, share: this.share } = page);
+    const later = this.#overdrawn;
+    this.#overdrawn = new Map();
+    const rows = this.#play(page.rows, []);
+    for (const [source, count] of later) this.#erase(rows, source, count);
+    this.rows = [...rows, ...this.rows];
+  }
+
+  trimStart() {
+    if (this.rows.length <= MOST) return;
+    this.rows = this.rows.slice(-MOST);
+    [this.start, this.first] = [this.rows[0].place, false];
+    this.#overdrawn.clear();
+  }
+
+  trimEnd() {
+    if (this.rows.length <= MOST) return;
+    [this.end, this.last] = [this.rows[MOST].place, false];
+    this.rows.length = MOST;
+    this.unfinished.clear();
+  }
+
+  /** @param {Rows} page */
+  #append(page) {
+    this.#play(page.rows, this.rows);
+    for (const row of page.rows) this.unfinished.delete(sourceOf(row));
+    for (const row of page.unfinished) this.unfinished.set(sourceOf(row), row);
+  }
+
+  /** A display of several lines moves the cursor up, and what lies below it is drawn again. @param {Row[]} rows  @param {Row[]} shown */
+  #play(rows, shown) {
+    for (const row of rows) {
+      if (row.up) this.#erase(shown, sourceOf(row), row.spans ? row.up : row.up - 1);
+      if (row.spans || !row.up) shown.push(row);
+    }
+    return shown;
+  }
+
+  /** @param {Row[]} rows  @param {string} source  @param {number} count */
+  #erase(rows, source, count) {
+    const left = erase(rows, source, count, this.target);
+    if (left) this.#overdrawn.set(source, (this.#overdrawn.get(source) ?? 0) + left);
+  }
+}
