@@ -4,12 +4,13 @@ The busy one has 10,000 stored jobs and 50 open log streams on a job that prints
 """
 
 import json
-import socket
 import time
 from statistics import median
 
-from tests.lab.server import CONTROL, Server, in_network
+from tests.lab.server import Server
 from tests.lab.site import Site
+
+from .client import ask, connect, time_stop
 
 
 def store_jobs(site, model, number):
@@ -20,22 +21,6 @@ def store_jobs(site, model, number):
         (site.folder(state["report"]["id"]) / "state.json").write_text(json.dumps(state))
 
 
-def ask(connection, method, route):
-    """A bare client, whose own cost would otherwise hide the server's."""
-    connection.sendall(
-        f"{method} /api/v1{route} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {CONTROL}\r\n\r\n".encode()
-    )
-    reply = connection.recv(1 << 20)
-    head, _, body = reply.partition(b"\r\n\r\n")
-    while b"content-length" in head and len(body) < int(head.partition(b"content-length: ")[2].split()[0]):
-        body += connection.recv(1 << 20)
-    return body
-
-
-def connect(site):
-    return in_network(site, lambda: socket.create_connection(("127.0.0.1", 8470)))
-
-
 def time_list(site):
     connection, times = connect(site), []
     for _ in range(200):
@@ -44,18 +29,6 @@ def time_list(site):
         times.append(time.perf_counter() - began)
         time.sleep(0.005)
     return times
-
-
-def time_stop(server):
-    job = server.submit()
-    server.wait(job, ["running"])
-    time.sleep(0.5)
-    connection = connect(server.site)
-    began = time.perf_counter()
-    ask(connection, "POST", f"/jobs/{job}/cancel")
-    while json.loads(ask(connection, "GET", f"/jobs/{job}"))["state"] != "cancelled":
-        time.sleep(0.002)
-    return time.perf_counter() - began
 
 
 with Site(2) as quiet, Site(2) as busy:

@@ -148,6 +148,7 @@ def test_the_queue_and_the_nodes_say_what_each_job_waits_for(site, page):
     page.get_by_role("link", name="Nodes").click()
     rows = page.locator("tbody tr")
     expect(rows.first.locator("td")).to_have_text(["ok", "n1", "2 of 2", "holder", ""])
+    server.submit(nodes=1)
     expect(rows.last).to_contain_text(re.compile(r"^badn2.*orch check"))
     assert server.get("/nodes").json()["nodes"][1]["reason"] in rows.last.inner_text()
 

@@ -259,6 +259,17 @@ def test_detach_starts_one_private_server_that_cancel_revives_and_prune_tidies(s
     assert site.orch(env=completion).out.split() == jobs[1:]
 
 
+def test_stacks_wait_for_the_server_that_they_start_and_a_forced_cancel_says_so(site):
+    site.job("signal.signal(signal.SIGTERM, signal.SIG_IGN)\ncheck_in()\nwait_for()", grace="10m")
+    job = site.detach()
+    site.wait_started()
+    site.orch("server", "--stop")
+    assert "orch server --as-before" in site.orch("status", job).out
+    assert "ranks 0-3" in site.orch("stacks", job).out.lower()
+    site.orch("cancel", job, "--force")
+    assert site.stored(job)["kill"]["message"] == "KILL was sent on request to n[1-2]"
+
+
 def test_the_server_shows_and_cancels_an_attached_job(site):
     server = Server(site)
     site.job(IDLE)

@@ -327,7 +327,9 @@ def server(
     tls_key: Annotated[str | None, Option(metavar="FILE")] = None,
     insecure: Annotated[bool, Option("--insecure", help="Listen beyond loopback without TLS.")] = False,
     allow_host: Annotated[list[str] | None, Option(metavar="NAME", help="Another name that clients use.")] = None,
-    stop: Annotated[bool, Option("--stop", help="Stop the running server. Jobs last until their lease ends.")] = False,
+    stop: Annotated[
+        bool, Option("--stop", help="Stop the running server. Jobs last for their `lease`, or `absence` if they train.")
+    ] = False,
     as_before: Annotated[bool, Option("--as-before", help="Take all settings from the last server.")] = False,
     detach: Annotated[
         bool, Option("--detach", "-d", help="Start it in the background, and return once it answers.")

@@ -18,6 +18,8 @@ from . import verdict
 from .status import NO_COORDINATOR
 from .tables import print_lines, print_table
 
+_ADOPTION = 10.0
+
 
 def open_job(wanted: str | None, live_first: bool = False) -> tuple[Client, Report]:
     client = connect()
@@ -92,13 +94,19 @@ def status(wanted: str | None, as_json: bool) -> None:
 
 def stacks(wanted: str | None, attempt: int | None, as_json: bool) -> None:
     client, report = open_job(wanted, live_first=True)
-    found = client.stacks(report, attempt)
+    found, deadline = client.stacks(report, attempt), time.monotonic() + _ADOPTION
+    # Asking may have started the server, which has yet to reach the nodes.
+    while report["state"] == "unknown" and found["live"] and not found["groups"] and time.monotonic() < deadline:
+        time.sleep(0.3)
+        found = client.stacks(report, attempt)
     if as_json:
         print(json.dumps(found, indent=2))
     elif not found["groups"] and not found["live"] and report["attempts"] > 1:
         tell(f"no stacks were saved in attempt {attempt or report['attempts']}; --attempt N shows those of another")
     elif not found["groups"]:
-        tell(f"no rank of job {report['id']} is running: its state is {report['state']}")
+        state = client.report(report["id"])["state"]
+        missing = "answered" if state == "running" else "is running"
+        tell(f"no rank of job {report['id']} {missing}: its state is {state}")
     else:
         if not found["live"]:
             when = f"attempt {found['attempt']}" if found.get("attempt") else "one of the job's attempts"

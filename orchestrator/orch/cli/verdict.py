@@ -45,7 +45,7 @@ def lines(report: Report) -> list[Line]:
     found = [(title, COLOURS.get(state, PLAIN))]
     if state == "unknown":
         fate = (
-            "start `orch server` to adopt it, or its nodes stop it" if report.get("detached") else "its nodes stop it"
+            "adopt it with `orch server --as-before --detach`, or " * bool(report.get("detached")) + "its nodes stop it"
         )
         found.append((f"  its coordinator died, so {fate}; `orch clean` makes sure", PLAIN))
     history = report.get("history", [])

@@ -87,6 +87,7 @@ class AttemptMachine:
         self.unfit: dict[int, MarkKind] = {}  # the nodes that cannot start through a fault of their own
         self.is_replanned = False  # it ends before any rank has started, so that it can open again without those
         self.kill_at = NEVER
+        self.was_forced = False  # KILL was sent before the grace had passed
         self._gate = gate
         self._broken_up = NEVER  # when a rank was first known to have ended, and with it all collectives of the job
         self._spec = plan.launch.spec
@@ -243,7 +244,7 @@ class AttemptMachine:
 
     def kill(self, now: float) -> None:
         if self.phase == Phase.STOP and self.kill_at != NEVER:
-            self.kill_at = NEVER
+            self.was_forced, self.kill_at = now < self.kill_at, NEVER
             self.deadline = min(self.deadline, now + m.KILL_WAIT + timeouts.REPLY)
             self._out += (Send(index, m.Kill()) for index in sorted(self._awaited))
             self._out.append(Note("kill", f"sent SIGKILL to what is left on {self._names(self._awaited)}"))

@@ -37,6 +37,7 @@ def build(job: Job, record: Record) -> Report:
     if cause and cause.ranks and job.launch.spec.per_node:  # the cause may name the workers of a nested launcher
         blamed = {node.placement.ranks[0] for node in attempt.nodes if node.placement.host.name in cause.hosts}
     killed = [node.placement.host.name for node in attempt.nodes if node.killed]
+    why = "was sent on request to" if attempt.was_forced else "was needed on"
     running, unplaced = job.state == "running", record.from_pool and record.started is None
     return {
         "format": FORMAT,
@@ -61,7 +62,7 @@ def build(job: Job, record: Record) -> Report:
             }
             for node in attempt.nodes
         ],
-        "kill": {"hosts": killed, "message": f"KILL was needed on {fold_hosts(killed)}"} if killed else None,
+        "kill": {"hosts": killed, "message": f"KILL {why} {fold_hosts(killed)}"} if killed else None,
         "master": {"addr": attempt.master[0], "port": attempt.master[1]} if attempt.master else None,
         "spares": [host.name for host in job.spares],
         "left_out": [host.name for host in job.left_out],

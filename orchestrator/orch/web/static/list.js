@@ -22,7 +22,7 @@ const COLUMNS = [
 
 /** @param {JobSummary} job  @returns {Child} */
 function why(job) {
-  if (job.state === "queued") return waitsFor(job);
+  if (job.state === "queued") return el("span", {}, waitsFor(job));
   if (job.stalled_since && condition(job) === "stalled") return `No progress since ${when(job.stalled_since)}`;
   return job.cause && el("span", { title: job.cause.message }, job.cause.message);
 }
