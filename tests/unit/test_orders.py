@@ -110,7 +110,9 @@ def test_importing_orch_loads_nothing_else_and_sets_no_handler():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "orch\n"
 
 
-@pytest.mark.parametrize("name", ["Report", "Cause", "PastAttempt", "Notice", "Master", "Kill", "Times", "Share"])
+@pytest.mark.parametrize(
+    "name", ["Report", "Cause", "PastAttempt", "Notice", "Master", "Kill", "Times", "Share", "Queue"]
+)
 def test_the_python_api_has_every_field_of_the_report(name):
     assert getattr(results, name).model_fields.keys() == get_type_hints(getattr(report, name)).keys() - {"sync_files"}
     assert orch.Report is results.Report

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from orch.model.report import Cleanup, Kind, RankState, State
+from orch.model.report import Cleanup, Kind, RankState, State, WaitsFor
 
 
 class _Result(BaseModel):
@@ -77,6 +77,12 @@ class Kill(_Result):
     message: str
 
 
+class Queue(_Result):
+    waits_for: WaitsFor
+    place: int | None
+    behind: list[str]
+
+
 class Report(_Result):
     format: int
     id: str
@@ -99,6 +105,7 @@ class Report(_Result):
     times: Times | None = None
     warnings: list[Notice]
     stalled_since: float | None = None
+    queue: Queue | None = None
     lagging: list[int] = []
     detached: bool
     coordinator: str

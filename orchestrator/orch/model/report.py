@@ -13,6 +13,7 @@ FORMAT = 1
 State = Literal["planned", "queued", "starting", "running", "stopping", "succeeded", "failed", "cancelled", "unknown"]
 RankState = Literal["pending", "running", "stopping", "succeeded", "stopped", "failed", "victim", "lost"]
 Cleanup = Literal["confirmed", "unreachable", "unkillable", "unconfirmed"]
+WaitsFor = Literal["turn", "slots", "nodes", "pool"]
 Kind = Literal[
     "exception", "exit", "signal", "oom", "hardware", "deadlock", "stall", "timeout", "node_lost", "launch", "cancelled"
 ]
@@ -97,7 +98,7 @@ class Kill(TypedDict):
 class Queue(TypedDict):
     """What a queued job waits for: its turn, slots, nodes that answer, or a server with a pool that it fits."""
 
-    waits_for: Literal["turn", "slots", "nodes", "pool"]
+    waits_for: WaitsFor
     place: Annotated[int | None, Field(description="From 1. Null while it holds up no other job.")]
     behind: Annotated[list[str], Field(description="The job just ahead of it, or some that hold its slots.")]
 
