@@ -38,13 +38,20 @@ class Clock(selectors.DefaultSelector):
         asyncio.get_running_loop().call_later(seconds, action)
 
     def thread(self, target, daemon):
-        thread = threading.Thread(target=target, daemon=daemon)
+        """Each thread signs itself off, so one that starts another leaves no moment in which neither counts."""
+
+        def run():
+            try:
+                target()
+            finally:
+                del self.threads[thread]
+
+        thread = threading.Thread(target=run, daemon=daemon)
         self.threads[thread] = getattr(target, "__self__", None)  # its Spool, if it has one
         return thread
 
     def select(self, timeout=None):
-        self.threads = {thread: owner for thread, owner in self.threads.copy().items() if thread.is_alive()}
-        busy = any(t not in self.blocked and (not owner or owner.backlog) for t, owner in self.threads.items())
+        busy = any(t not in self.blocked and (not owner or owner.backlog) for t, owner in self.threads.copy().items())
         events = super().select(0.001 if busy and timeout != 0 else 0)
         if not events and not busy:
             assert timeout is not None and self.now < 100_000, "it hangs"
