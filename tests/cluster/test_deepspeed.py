@@ -5,6 +5,7 @@ import os
 import pytest
 
 from lab.cluster import PATH, wait_for
+from lab.marks import thorough_except
 
 VARIABLES = """RANK LOCAL_RANK WORLD_SIZE LOCAL_SIZE CROSS_RANK CROSS_SIZE MASTER_ADDR MASTER_PORT
     CUDA_VISIBLE_DEVICES NCCL_DEBUG
@@ -41,7 +42,7 @@ def observe(site, launcher, flags):
     return seen
 
 
-@pytest.mark.parametrize("flags", TABLE)
+@pytest.mark.parametrize("flags", thorough_except(TABLE[:2], TABLE))
 def test_ranks_see_what_they_would_under_deepspeed(site, tool, flags):
     tool("pdsh")
     site.hostfile({"n1": 2, "n2": 3})

@@ -1,21 +1,24 @@
 import json
-import os
 import signal
 
 import pytest
 
 from lab.cluster import wait_for
 from lab.faults import FAULTS, judge
+from lab.marks import thorough
 from lab.server import Server
 
 CONNECTION = ("clean-with-escapee", "crash", "ctrl-c", "launcher-sigkill", "node-agent-sigkill", "partition")
 NODE_FAULTS = [name for name, fault in FAULTS.items() if not fault.hits_launcher]
 
 
-def some(ways, names):
-    """Every fault in the first way. Without THOROUGH, the other ways get those that depend on the connection."""
-    every = [(name, way) for name in names for way in ways]
-    return [(name, way) for name, way in every if os.environ.get("THOROUGH") or way == ways[0] or name in CONNECTION]
+def some(ways, names, first=FAULTS):
+    """Without THOROUGH, the first way gets the faults in `first`, and the rest those that depend on the connection."""
+    return [
+        (name, way) if name in (first if way == ways[0] else CONNECTION) else thorough(name, way)
+        for name in names
+        for way in ways
+    ]
 
 
 @pytest.mark.parametrize(("name", "launcher"), some(["openssh", "asyncssh", "deepspeed"], FAULTS))
@@ -38,7 +41,7 @@ def test_attached(site, name, launcher):
         judge(site, name, site.report)
 
 
-@pytest.mark.parametrize(("name", "transport"), some(["ssh", "dialled"], NODE_FAULTS))
+@pytest.mark.parametrize(("name", "transport"), some(["ssh", "dialled"], NODE_FAULTS, first=CONNECTION))
 def test_server_job(site, name, transport):
     server = Server(site, dialled=transport == "dialled")
     site.job(program="rank.py", args=[FAULTS[name].part], lease=6)

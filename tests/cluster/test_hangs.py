@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from lab.cluster import wait_for
+from lab.marks import thorough, thorough_except
 
 GLOO = "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
 
@@ -19,14 +20,14 @@ def place(site, ranks):
     ("shape", "ranks", "culprit", "status", "kind"),
     [
         ("out-of-step", 2, 0, 124, "deadlock"),
-        ("out-of-step", 4, 2, 124, "deadlock"),
-        ("lone-collective", 3, 1, 124, "deadlock"),
+        thorough("out-of-step", 4, 2, 124, "deadlock"),
+        thorough("lone-collective", 3, 1, 124, "deadlock"),
         ("cycle", 2, 1, 124, "deadlock"),
-        ("cycle", 3, 0, 124, "deadlock"),
+        thorough("cycle", 3, 0, 124, "deadlock"),
         ("evicted", 2, 1, 124, "deadlock"),
         ("destroyed", 2, 0, 124, "deadlock"),
         ("lone-group", 2, 1, 124, "deadlock"),
-        ("late-exit", 3, 1, 7, "exit"),
+        thorough("late-exit", 3, 1, 7, "exit"),
         ("late-exception", 2, 0, 1, "exception"),
     ],
 )
@@ -41,7 +42,7 @@ def test_the_culprit_is_named(site, shape, ranks, culprit, status, kind):
     site.assert_empty()
 
 
-@pytest.mark.parametrize("shape", ["symmetric", "both-send"])
+@pytest.mark.parametrize("shape", [thorough("symmetric"), "both-send"])
 def test_a_symmetric_cycle_names_everyone(site, shape):
     place(site, 2)
     site.run(program="broken.py", args=[shape, 0], status=124)
@@ -111,7 +112,7 @@ STALLS = {
 }
 
 
-@pytest.mark.parametrize("name", STALLS)
+@pytest.mark.parametrize("name", thorough_except(["stopped", "gil", "exit"], STALLS))
 def test_a_stall_is_killed_only_after_kill_after(site, name):
     code, expected = STALLS[name]
     place(site, 2)

@@ -8,6 +8,7 @@ import tomllib
 import pytest
 
 from lab.install import install
+from lab.marks import thorough
 from lab.server import Server
 from lab.site import REPOSITORY
 
@@ -16,7 +17,7 @@ LOWEST = [requirement.replace(">=", "==") for requirement in PROJECT["dependenci
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("versions", ["lowest", "newest"])
+@pytest.mark.parametrize("versions", ["lowest", thorough("newest")])
 def test_an_installed_orch_works_beside_a_users_agent_folder(site, tmp_path, versions):
     venv = site.root / "venv"
     if versions == "lowest":

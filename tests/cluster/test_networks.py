@@ -5,8 +5,10 @@ import time
 
 import pytest
 
+from lab.marks import thorough
 
-@pytest.mark.parametrize("transport", ["asyncssh", "openssh"])
+
+@pytest.mark.parametrize("transport", [thorough("asyncssh"), "openssh"])
 def test_code_is_shipped_over_a_slow_link(make_site, transport):
     site = make_site(3)
     site.write(".bashrc", "export XDG_CACHE_HOME=/run/cache XDG_DATA_HOME=/run/data")

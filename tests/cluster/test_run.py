@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 
+import pytest
+
 from lab.cluster import PATH
 from lab.screen import Screen
 from lab.site import PROGRAMS, REPOSITORY
@@ -116,6 +118,7 @@ def test_a_mistyped_script_gets_the_nearest_file(site):
         assert "did you mean src/train.py?" in said and "--exclude" not in said
 
 
+@pytest.mark.thorough
 def test_the_trainer_example_shows_one_clean_bar(site):
     shutil.copy(REPOSITORY / "examples/trainer/train.py", site.home)
     line = "orch run -H n1,n2 --nproc-per-node 1 train.py --max_steps 60"

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from lab.cluster import wait_for
+from lab.marks import thorough
 from lab.server import CONTROL, Server
 from lab.site import COUNTING
 
@@ -26,7 +27,7 @@ def assert_logs_whole(site, job):
         assert lines == [f"line {number}" for number in range(int(total.split()[1]))]
 
 
-@pytest.mark.parametrize("dialled", [False, True])
+@pytest.mark.parametrize("dialled", [False, thorough(True)])
 def test_running_ranks_are_adopted_with_no_line_lost_or_repeated(site, dialled):
     server = Server(site, dialled=dialled)
     site.job(COUNTER)
@@ -45,7 +46,9 @@ def test_running_ranks_are_adopted_with_no_line_lost_or_repeated(site, dialled):
     server.assert_empty()
 
 
-@pytest.mark.parametrize("phase", ["connecting", "setup", "running", "ended", "failed", "stopping", "backoff"])
+@pytest.mark.parametrize(
+    "phase", ["connecting", thorough("setup"), "running", thorough("ended"), "failed", "stopping", thorough("backoff")]
+)
 def test_the_server_is_killed_in_each_phase(site, phase):
     server = Server(site)
     code = COUNT_STARTS + f"""

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from lab.cluster import wait_for
+from lab.marks import thorough
 
 SHARING = "ControlMaster auto\nControlPath /run/master-%h\nServerAliveInterval 1\nServerAliveCountMax 2\n"
 ROUTES = {
@@ -89,7 +90,7 @@ def test_an_openssh_that_knows_no_recent_option(site):
     assert site.submit(env={"PATH": path}).finish(0).out.count("ran\n") == 4
 
 
-@pytest.mark.parametrize("transport", ["asyncssh", "openssh"])
+@pytest.mark.parametrize("transport", ["asyncssh", thorough("openssh")])
 def test_ctrl_z_does_not_end_the_job_though_sshd_checks_on_its_clients(make_site, transport):
     site = make_site(2, sshd=dict.fromkeys(["n1", "n2"], ("ClientAliveInterval=1", "ClientAliveCountMax=3")))
     site.job(

@@ -1,7 +1,6 @@
 """Real torch, DeepSpeed, Lightning and accelerate across ssh hosts."""
 
 import json
-import os
 import re
 import shutil
 import signal
@@ -9,6 +8,7 @@ import signal
 import pytest
 
 from lab.cluster import PATH, wait_for
+from lab.marks import thorough
 from lab.site import PROGRAMS, REPOSITORY
 
 ZERO2 = REPOSITORY / "examples/zero2"
@@ -30,6 +30,7 @@ def test_zero2_example_trains_and_ends_cleanly_when_a_rank_raises(site):
     site.assert_empty()
 
 
+@pytest.mark.thorough
 def test_zero2_example_survives_a_killed_rank_warm_and_goes_on_from_three_nodes_to_two(make_site):
     site = make_site(3)
     shutil.copytree(ZERO2, site.home, dirs_exist_ok=True)
@@ -57,12 +58,16 @@ def test_zero2_example_survives_a_killed_rank_warm_and_goes_on_from_three_nodes_
 
 
 CASES = [("uneven", 124, "deadlock"), ("oom", 1, "oom"), ("oom-lingers", 1, "oom"), ("uneven-exit", 1, "exit")]
-DEEPSPEED_CASES = CASES if os.environ.get("THOROUGH") else CASES[:1]
+QUICK = [("ddp", "uneven"), ("ddp", "oom-lingers"), ("deepspeed", "uneven-exit")]
 
 
 @pytest.mark.parametrize(
     ("framework", "case", "status", "kind"),
-    [*(("ddp", *case) for case in CASES), *(("deepspeed", *case) for case in DEEPSPEED_CASES)],
+    [
+        (framework, *case) if (framework, case[0]) in QUICK else thorough(framework, *case)
+        for framework in ("ddp", "deepspeed")
+        for case in CASES
+    ],
 )
 def test_broken_training_names_the_last_rank_alone(site, framework, case, status, kind):
     site.hostfile({"n1": 2, "n2": 1})
@@ -80,6 +85,7 @@ def test_broken_training_names_the_last_rank_alone(site, framework, case, status
         assert "train.py" in site.orch("stacks").out
 
 
+@pytest.mark.thorough
 def test_lightning_trains_on_two_nodes_without_children(site):
     site.hostfile({"n1": 2, "n2": 2})
     results = sorted(re.findall(r"RESULT (\d) (\d) (\d) (\S+)", site.run(program="lit.py", args=["even"]).out))
@@ -94,6 +100,7 @@ def test_uneven_data_under_lightning_is_caught(site):
     assert "uneven batches" in site.cause["message"]
 
 
+@pytest.mark.thorough
 def test_accelerate_runs_through_the_shim(site):
     site.hostfile({"n1": 1, "n2": 1})
     shutil.copy(PROGRAMS / "accelerated.py", site.home)

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from lab.marks import thorough_except
 from lab.mistakes import MISTAKES
 
 LINGER = "import threading\nthreading.Thread(target=threading.Event().wait).start()\n"
@@ -22,7 +23,10 @@ def warnings(site, kind):
     return [warning["message"] for warning in site.report["warnings"] if warning["kind"] == kind]
 
 
-@pytest.mark.parametrize("name", MISTAKES)
+QUICK = ["barrier-in-finally", "pool-in-exit", "caught-and-lingering", "lone-evaluation", "world-size", "localhost"]
+
+
+@pytest.mark.parametrize("name", thorough_except(QUICK, MISTAKES))
 def test_mistake(site, name):
     mistake = MISTAKES[name]
     site.run(program="mistakes.py", args=[mistake.case], status=mistake.status, **mistake.keys)
@@ -39,6 +43,7 @@ def test_a_lone_save_checkpoint_is_named(site):
     assert ", in save_checkpoint" in site.cause["detail"]
 
 
+@pytest.mark.thorough
 def test_uneven_batches_before_a_save_are_not_taken_for_a_lone_save(site):
     site.run(program="gpu_train.py", args=["zero2", "uneven-save", 1], status=124)
     assert (site.cause["ranks"], site.cause["certain"]) == ([1], False)

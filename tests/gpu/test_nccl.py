@@ -1,14 +1,14 @@
 """Real torch and its real NCCL process groups, on the simulated GPU."""
 
-import os
 import re
 
 import pytest
 
 from lab import gpu
+from lab.marks import thorough, thorough_except
 from lab.mistakes import MISTAKES
 
-CASES = [case for case in (*gpu.HEALTHY, *gpu.BROKEN) if os.environ.get("THOROUGH") or not case.thorough]
+CASES = [thorough(case) if case.thorough else case for case in (*gpu.HEALTHY, *gpu.BROKEN)]
 
 
 @pytest.mark.timeout(400)
@@ -30,7 +30,7 @@ def test_a_straggler_is_found_without_a_cuda_call_from_the_probe(site, on_gpu):
 BLIND = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0"}, {"TORCH_NCCL_BLOCKING_WAIT": "1"}
 
 
-@pytest.mark.parametrize("env", BLIND if os.environ.get("THOROUGH") else BLIND[:1], ids=lambda env: next(iter(env)))
+@pytest.mark.parametrize("env", [BLIND[0], thorough(BLIND[1])], ids=lambda env: next(iter(env)))
 def test_what_cannot_be_seen_is_said_and_is_no_grounds_for_a_kill(site, on_gpu, env):
     command = on_gpu("silent.py collectives transfers stuck", 2, env, hang={"kill_after": 8}).finish(124)
     unaffected = "TORCH_NCCL_BLOCKING_WAIT" in env and gpu.is_nccl2()
@@ -61,10 +61,7 @@ def test_a_victims_node_is_not_marked_bad(make_site):
     assert re.findall(r"(n\d) +.*bad", site.orch("nodes").out) == ["n2"]
 
 
-ON_NCCL = ["barrier-in-finally", "caught-and-lingering", "lone-evaluation", "duplicate-rank", "loader-hangs"]
-
-
-@pytest.mark.parametrize("name", MISTAKES if os.environ.get("THOROUGH") else ON_NCCL)
+@pytest.mark.parametrize("name", thorough_except(["duplicate-rank", "loader-hangs"], MISTAKES))
 def test_mistake(site, on_gpu, name):
     on_gpu(f"mistakes.py {MISTAKES[name].case}", 2, timeout=150, **MISTAKES[name].keys).finish(seconds=170)
     MISTAKES[name].check(site.report)
