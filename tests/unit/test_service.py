@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from lab.fake import PEER_CLOSED
+from orch.store.disk import DiskHangs
+from orch.store.reading import View
 
 POOL = "n[1-2] slots=2"
 
@@ -149,6 +151,21 @@ async def test_a_submit_that_was_refused_for_a_hung_disk_leaves_no_job(bench):
         bench.mend_disk()
         await asyncio.sleep(10)
         assert await server.service.store.disk.run(bench.home.job_ids) == []
+
+
+async def test_readers_of_logs_take_turns_and_none_waits_on_for_a_hung_disk(bench):
+    async with bench.server() as server:
+        job = await server.submit("n1 slots=1")
+        await server.wait(job, ["running"])
+        store, report = server.service.store, await server.service.report(job)
+        texts = [await store.open_output(report, None, View(), 0) for _ in range(50)]
+        bench.hang_disk()
+        began = bench.clock.now
+        errors = await asyncio.gather(*(store.read_output(text, 100) for text in texts), return_exceptions=True)
+        assert all(isinstance(error, DiskHangs) for error in errors)
+        assert bench.clock.now - began < 5 and len(bench.clock.blocked) < 10
+        bench.mend_disk()
+        await asyncio.sleep(1)
 
 
 @pytest.mark.parametrize("restart_after", [1, 4])

@@ -53,6 +53,8 @@ class Store:
         self.disk = Disk(home.path)
         self.catalog = Catalog(home)
         self._scanning = asyncio.Lock()
+        # Followers of one job all wake at once. Taking turns keeps them from filling the loop ahead of a job's stop.
+        self._reading = asyncio.Semaphore(2)
         self._errands = Spool()
 
     async def refresh(self, own: Collection[str] = ()) -> Catalog:
@@ -147,7 +149,8 @@ class Store:
 
     async def read_output(self, text: LogText, limit: int) -> bytes | None:
         """A read that is given up leaves `text` where it was, even if it finishes later."""
-        return text.advance(*await self.disk.run(partial(text.fetch, limit)))
+        async with self._reading:
+            return text.advance(*await self.disk.run(partial(text.fetch, limit)))
 
     async def marks(self) -> dict[str, Mark]:
         return await self.disk.run(self.home.marks)
