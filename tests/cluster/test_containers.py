@@ -1,7 +1,6 @@
 """Ranks in containers. With THOROUGH=1, the whole gauntlet runs on both engines, by name and by image."""
 
 import json
-import os
 import re
 import signal
 import sys
@@ -12,6 +11,7 @@ from lab import containers
 from lab.cluster import wait_for
 from lab.containers import IMAGE, TOOLS, assert_clean, prepare
 from lab.faults import FAULTS, judge
+from lab.marks import thorough_except
 from lab.server import Server
 from lab.site import PROGRAMS, warm_job
 
@@ -22,7 +22,7 @@ QUICK = [
     ("podman", "image", "node-agent-sigkill"),
     ("podman", "name", "crash-peers-checkpoint"),
 ]
-CASES = [(*way, name) for way in WAYS for name in FAULTS] if os.environ.get("THOROUGH") else QUICK
+CASES = thorough_except(QUICK, [(*way, name) for way in WAYS for name in FAULTS])
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def test_gauntlet(site, engine, by, name):
         judge(site, name, site.report)
 
 
-@pytest.mark.parametrize(("engine", "by"), WAYS if os.environ.get("THOROUGH") else WAYS[:1])
+@pytest.mark.parametrize(("engine", "by"), thorough_except(WAYS[:1], WAYS))
 def test_a_deadlock_inside_gets_its_verdict(site, engine, by):
     container = prepare(site, engine, by, *containers.WITH_TORCH)
     site.hostfile({"n1": 1, "n2": 1})
@@ -233,7 +233,7 @@ def test_a_node_with_devices_asks_for_them_in_flags_that_the_engine_has(make_sit
     assert set(re.findall(r"--[a-z-]+", asked)) <= set(re.findall(r"--[a-z-]+", reference))
 
 
-@pytest.mark.parametrize(("engine", "by"), WAYS if os.environ.get("THOROUGH") else WAYS[:1])
+@pytest.mark.parametrize(("engine", "by"), thorough_except(WAYS[:1], WAYS))
 def test_a_restart_inside_is_warm(site, engine, by):
     container = prepare(site, engine, by)
     warm_job(site, container=container)

@@ -8,5 +8,6 @@ def thorough(*values):
 
 
 def thorough_except(quick, cases):
+    """As in `parametrize`, a case is one value or a tuple of several."""
     assert set(quick) <= set(cases)
-    return [case if case in quick else thorough(case) for case in cases]
+    return [case if case in quick else thorough(*case) if isinstance(case, tuple) else thorough(case) for case in cases]
